@@ -1,0 +1,26 @@
+"""Generators: token ids in, sampled token ids out."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from rollout.records import Completion, Sampling
+
+
+class Generator(Protocol):
+    """What every engine does. All calls come from one event loop."""
+
+    async def generate(self, token_ids: Sequence[int], sampling: Sampling) -> Completion:
+        """Continue `token_ids` up to a stop id or `max_new_tokens`. Cancelling the call drops the request.
+
+        A logprob is that of the distribution that was sampled: after temperature and top-p, and at temperature 1 when
+        greedy. The caller keeps the request within the model's context.
+        """
+
+    async def update(self, version: int, files: Sequence[str]) -> None:
+        """Take new weights from local safetensors `files`; with none, only the version changes.
+
+        Unfinished requests go on under the new weights, and nothing that the old ones computed is used again.
+        """
+
+    async def close(self) -> None:
+        """Free the model and end any child process."""

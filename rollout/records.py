@@ -1,0 +1,91 @@
+"""The records that pass between prompts, agents, generators and rewards."""
+
+import hashlib
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Message = dict[str, Any]
+FinishReason = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One task, before any chat template."""
+
+    id: str
+    """A hash of the messages, the answer and the other columns: the same in every run."""
+    dataset: str
+    messages: list[Message]
+    """If the last one is the assistant's, the model continues it."""
+    answer: Any = None
+    row: dict[str, Any] = field(default_factory=dict)
+    """Every column of the source row, as JSON values."""
+    is_text: bool = False
+    """Whether the source gave a string, not messages."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to draw one completion. Temperature 0 is greedy."""
+
+    max_new_tokens: int
+    temperature: float = 1.0
+    top_p: float = 1.0
+    seed: int = 0
+    stop_ids: frozenset[int] = frozenset()
+
+
+@dataclass
+class Completion:
+    """What a generator sampled, the stop token included. The three lists are of one length."""
+
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    finish_reason: FinishReason = "length"
+
+
+@dataclass
+class Segment:
+    """One token sequence of an episode. A token that was not sampled has logprob 0 and version -1."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+    versions: list[int]
+    prompt: str
+    """The text before the first sampled token, as the model saw it."""
+    completion: str
+    """The text from the first sampled token on, without the final stop token."""
+    messages: list[Message]
+    """The conversation at the segment's end."""
+    finish_reason: FinishReason
+
+    @property
+    def loss_mask(self) -> list[bool]:
+        return [version >= 0 for version in self.versions]
+
+
+@dataclass
+class Rollout:
+    """One finished episode. With no segments it was rejected by its agent, or failed if it has an error."""
+
+    segments: list[Segment]
+    reward: float | None = None
+    """What the environment or the agent gave, if anything."""
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Score:
+    """An episode's reward, or None if it could not be scored."""
+
+    reward: float | None
+    components: dict[str, float] = field(default_factory=dict)
+    error: str | None = None
+    """The traceback or time-out of a reward function that failed on this episode."""
+
+
+def derive_seed(*parts: int | str) -> int:
+    """A 63-bit seed that depends on `parts` alone, in any process and release."""
+    return int.from_bytes(hashlib.sha256(json.dumps(parts).encode()).digest()[:8]) >> 1

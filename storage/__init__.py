@@ -1,0 +1,3 @@
+from storage.errors import InputError, RunError
+
+__all__ = ["InputError", "RunError"]
