@@ -1,0 +1,81 @@
+"""The `data` section."""
+
+import os
+from typing import Any
+
+from pydantic import Field, field_validator, model_validator
+
+from rollout.section import Section
+
+
+class Source(Section):
+    """Where some prompts come from. A plain string stands for its path."""
+
+    path: str = Field(min_length=1)
+    """A file, glob, folder, fsspec URL, Hugging Face data set (hf:owner/name) or function (file.py:name)."""
+    name: str | None = Field(None, min_length=1)
+    """What metrics call these prompts. By default their data_source column, or else the file's stem."""
+    weight: float | None = Field(None, gt=0)
+    """This source's share of the prompts drawn, relative to the others' (1 where they have none)."""
+    limit: int | None = Field(None, ge=1, strict=True)
+    """Read only this many rows, from the top."""
+    split: str | None = None
+    """The split of a data set or folder. By default train for training, and test or validation for evaluation."""
+    subset: str | None = None
+    """The subset (configuration) of an hf: data set."""
+    prompt_column: str | None = None
+    """Replaces data.prompt_column for this source."""
+    answer_column: str | None = None
+    """Replaces data.answer_column for this source."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, value: Any) -> Any:
+        return {"path": value} if isinstance(value, str | os.PathLike) else value
+
+    @field_validator("path", mode="before")
+    @classmethod
+    def _as_text(cls, value: Any) -> Any:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+class DataConfig(Section):
+    """The prompts, and how they are put to the model."""
+
+    train: list[Source] = Field(default_factory=list)
+    """The training prompts: one source or a list. A source is a path, or a table with a path."""
+    eval: dict[str, Source] = Field(default_factory=dict)
+    """Held-out prompts: one source, or a table of sources by name."""
+    prompt_column: str | None = None
+    """The column with the prompt. By default prompt, question, problem or messages."""
+    answer_column: str | None = None
+    """The column with the answer. By default reward_model.ground_truth, answer, ground_truth or solution."""
+    shuffle: bool = True
+    """Draw the prompts in a new order in each epoch."""
+    max_prompt_tokens: int = Field(1024, ge=1)
+    """Longer prompts are skipped and counted."""
+    system_prompt: str | None = None
+    """The system message of every prompt. It replaces a row's own."""
+    prompt_template: str | None = None
+    """The user's message, with {column} where a row's values go."""
+    chat_template: str | None = None
+    """Jinja text, or the path of a .jinja file, to use in place of the model's chat template."""
+    chat_template_args: dict[str, Any] = Field(default_factory=dict)
+    """Variables for the chat template, such as enable_thinking."""
+
+    @field_validator("train", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        if value is None:
+            return []
+        return value if isinstance(value, list | tuple) else [value]
+
+    @field_validator("eval", mode="before")
+    @classmethod
+    def _by_name(cls, value: Any) -> Any:
+        if value is None:
+            return {}
+        if isinstance(value, list | tuple):
+            raise ValueError('give each source a name, as in {math = "math.jsonl", code = "code.jsonl"}')
+        is_one = not isinstance(value, dict) or isinstance(value.get("path"), str | os.PathLike)
+        return {"eval": value} if is_one else value

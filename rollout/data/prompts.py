@@ -1,0 +1,124 @@
+"""A set of prompts: checked whole at the start, kept on disk, and built one at a time."""
+
+import hashlib
+import json
+import operator
+import os
+import tempfile
+import weakref
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+
+from rollout.code import Code
+from rollout.data.config import DataConfig, Source
+from rollout.data.formats import BadRow, encode
+from rollout.data.layout import Layout, is_header
+from rollout.data.order import Indexes, plain_order, weighted_order
+from rollout.data.sources import Table, default_names, tables
+from rollout.records import Prompt
+from storage.errors import InputError
+
+
+@dataclass(frozen=True)
+class _Part:
+    """The rows of one table."""
+
+    start: int
+    layout: Layout
+    name: str | None
+    default_name: str
+
+
+class Prompts:
+    """The rows of `sources`, end to end. `name` marks an evaluation set, and is the dataset of all its prompts.
+
+    Rows are copied as JSON to a nameless temporary file. So memory holds eight bytes a row, and a source that is
+    edited during a run does not change it. The object stays in its process: send workers the prompts it gives.
+    """
+
+    def __init__(self, sources: list[Source], config: DataConfig, code: Code, name: str | None = None) -> None:
+        if not sources:
+            raise InputError("there are no prompts: set data.train to a file")
+        self._config = config
+        self._weights = [source.weight for source in sources]
+        self._file = tempfile.TemporaryFile(buffering=2**20)  # noqa: SIM115 (it lives as long as this object)
+        weakref.finalize(self, self._file.close)
+        self._offsets = array("q", [0])
+        self._parts: list[_Part] = []
+        self._sizes: list[int] = []
+        self._digest = hashlib.sha256()
+        for source, default_name in zip(sources, default_names(sources), strict=True):
+            self._add(source, code, name, default_name)
+        self._file.flush()
+        self.fingerprint: str = self._digest.hexdigest()
+        """A hash of the rows, their order and the columns read from them, whatever the files' paths and formats."""
+        self.columns: set[str] = {column for part in self._parts for column in part.layout.columns}
+        """The columns of all sources. A prompt's row has those of its own file."""
+        self.has_answers: bool = any(part.layout.answer_at for part in self._parts)
+        """Whether any source has an answer column."""
+
+    def __len__(self) -> int:
+        return len(self._offsets) - 1
+
+    def __getitem__(self, index: int) -> Prompt:
+        index = range(len(self))[index]
+        start, end = self._offsets[index : index + 2]
+        row = json.loads(os.pread(self._file.fileno(), end - start, start))
+        part = self._parts[bisect_right(self._parts, index, key=operator.attrgetter("start")) - 1]
+        return part.layout.prompt(row, part.name or str(row.get("data_source") or part.default_name))
+
+    def __iter__(self) -> Iterator[Prompt]:
+        return map(self.__getitem__, range(len(self)))
+
+    def order(self, seed: int, epoch: int) -> Indexes:
+        """The `len(self)` indexes that an epoch draws. Without weights each is there once."""
+        key = seed if self._config.shuffle else None
+        if not any(self._weights):
+            return plain_order(len(self), key, epoch)
+        return weighted_order(self._sizes, [weight or 1.0 for weight in self._weights], key, epoch)
+
+    def _add(self, source: Source, code: Code, name: str | None, default_name: str) -> None:
+        first, label = len(self), source.path
+        try:
+            for table in tables(source, code, name is not None, partial(is_header, source=source, config=self._config)):
+                start, label = len(self), table.label
+                if layout := self._copy(table, source, source.limit and source.limit - (start - first)):
+                    self._parts.append(_Part(start, layout, name or source.name, default_name))
+                    self._digest.update(json.dumps([layout.prompt_at, layout.answer_at]).encode())
+        except InputError:
+            raise
+        except UnicodeDecodeError as error:
+            near = error.object[max(0, error.start - 20) : error.end + 10]
+            raise InputError(f"{label} is not UTF-8 text, near {near!r}; save it as UTF-8") from None
+        except Exception as error:
+            # Each file system, codec and format has exceptions of its own, with no common base.
+            raise InputError(f"{label} cannot be read: {type(error).__name__}: {error!s:.500}") from None
+        if len(self) == first:
+            raise InputError(f"{source.path} has no rows")
+        self._sizes.append(len(self) - first)
+
+    def _copy(self, table: Table, source: Source, limit: int | None) -> Layout | None:
+        """Check and keep the rows of `table`. With no rows it has no layout."""
+        layout = None
+        try:
+            with closing(table.rows):
+                for number, row in islice(table.rows, limit):
+                    try:
+                        text = encode(row)
+                        layout = layout or Layout(row, source, self._config)
+                        layout.check(row)
+                    except ValueError as error:
+                        raise BadRow(number, error) from None
+                    self._digest.update(text)
+                    self._offsets.append(self._offsets[-1] + self._file.write(text))
+        except BadRow as error:
+            raise InputError(f"{table.label}, {table.unit} {error.number}: {error}") from None
+        try:
+            return layout and layout.finished()
+        except ValueError as error:
+            raise InputError(f"{table.label}: {error}") from None
