@@ -1,0 +1,26 @@
+"""The settings that say what happens in an episode."""
+
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field
+
+from rollout.section import Section
+
+
+class AgentConfig(Section):
+    """With no agent, environment or tools, an episode is one reply to the prompt."""
+
+    agent: str | None = None
+    """Your async function that plays an episode, as my.py:name."""
+    env: str | None = None
+    """Your class with reset and step, as my.py:Name."""
+    tools: Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)] = []  # noqa: RUF012
+    """Your functions that the model may call, each as my.py:name."""
+    max_turns: int = Field(10, ge=1)
+    """The most replies that the model gives in one trajectory."""
+    episode_timeout: float = Field(3600, gt=0)
+    """Seconds after which an episode fails, waiting for the generator included."""
+
+    @property
+    def single_turn(self) -> bool:
+        return self.agent is None and self.env is None and not self.tools

@@ -1,0 +1,61 @@
+"""Python functions as tools: their schemas, and what a call sends back to the model."""
+
+import inspect
+import json
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError, validate_call
+
+from rollout.agents.calls import Schema, read_call
+from rollout.agents.thread import EpisodeThread
+from rollout.records import Message
+
+
+class Tools:
+    """The functions that a model may call. Arguments are checked and converted by their annotations."""
+
+    def __init__(self, functions: Iterable[Callable]) -> None:
+        self.schemas: list[Schema] = []
+        self._functions: dict[str, Callable] = {}
+        for function in functions:
+            self.schemas.append(_schema(function))
+            if function.__name__ in self._functions:
+                raise TypeError(f"two tools are named {function.__name__}; rename one")
+            self._functions[function.__name__] = validate_call(config=ConfigDict(coerce_numbers_to_str=True))(function)
+
+    async def answer(self, call: str, thread: EpisodeThread) -> Message:
+        """Run a call as the model wrote it. Whatever goes wrong is the model's to read."""
+        message = {"role": "tool"}
+        try:
+            message["name"], arguments = read_call(call, self.schemas)
+            result = await thread.call(self._functions[message["name"]], **arguments)
+            text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+        except ValidationError as error:
+            text = "Error: " + "; ".join(f"{'.'.join(map(str, row['loc']))}: {row['msg']}" for row in error.errors())
+        except Exception as error:
+            text = f"Error: {type(error).__name__}: {error}" if "name" in message else f"Error: {error}"
+        return message | {"content": text}
+
+
+def _schema(function: Any) -> Schema:
+    # transformers' get_json_schema refuses a function unless every argument is annotated and documented.
+    from transformers.utils.chat_template_utils import parse_google_format_docstring
+
+    name = getattr(function, "__name__", repr(function))
+    if not inspect.isroutine(function) or not name.isidentifier():
+        raise TypeError(f"the tool {name} should be a function made with def")
+    if any(p.kind in (p.POSITIONAL_ONLY, p.VAR_POSITIONAL) for p in inspect.signature(function).parameters.values()):
+        raise TypeError(f"the tool {name} should take its arguments by name, with no *args or /")
+    try:
+        parameters = TypeAdapter(function).json_schema()
+    except Exception as error:  # Annotations are evaluated here, and can raise anything.
+        reason = str(error).partition("\n")[0].partition(". ")[0]
+        raise TypeError(f"the tool {name} should take values that JSON can hold: {reason}") from None
+    description, notes, _ = parse_google_format_docstring(inspect.getdoc(function) or "")
+    for key, argument in parameters["properties"].items():
+        argument.pop("title", None)
+        argument["description"] = notes.get(key, argument.get("description", ""))
+    # Models have seen these keys in this order.
+    parameters = {key: parameters[key] for key in ("type", "properties", "required", "$defs") if key in parameters}
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}

@@ -1,0 +1,152 @@
+"""A conversation with the model, kept as the token ids that the model saw and sampled."""
+
+import asyncio
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from rollout.agents.calls import find_calls
+from rollout.agents.thread import EpisodeThread
+from rollout.agents.tools import Tools
+from rollout.records import Completion, FinishReason, Message, Sampling, Segment, derive_seed
+
+if TYPE_CHECKING:
+    from rollout.chat import Chat
+    from rollout.engines import Generator
+
+_MAX_CHARACTERS_A_TOKEN = 64
+
+
+class LimitReached(Exception):
+    """A trajectory has used up `max_turns` or the model's context. Uncaught, it ends the episode as `length`."""
+
+
+@dataclass
+class Episode:
+    """What the trajectories of one episode share."""
+
+    chat: "Chat"
+    generator: "Generator"
+    sampling: Sampling
+    max_turns: int
+    tools: Tools
+    thread: EpisodeThread = field(default_factory=EpisodeThread)
+    trajectories: list["Trajectory"] = field(default_factory=list)
+    step_rewards: list[float] = field(default_factory=list)
+    engine_failure: BaseException | None = None
+    over: bool = False
+
+    def start(self, messages: list[Message], tools: Iterable[Callable] | None = None) -> "Trajectory":
+        """Begin a trajectory from a copy of `messages`, with the run's tools unless others are given."""
+        self.trajectories.append(Trajectory(self, _copy(messages), self.tools if tools is None else Tools(tools)))
+        return self.trajectories[-1]
+
+    async def sample(self, ids: list[int], seed: int) -> Completion:
+        if self.over:
+            raise RuntimeError("the episode is over")
+        room = min(self.sampling.max_new_tokens, self.chat.context_length - len(ids))
+        sampling = replace(self.sampling, max_new_tokens=room, seed=seed, stop_ids=self.chat.stop_ids)
+        try:
+            return await self.generator.generate(ids, sampling)
+        except (Exception, asyncio.CancelledError) as error:
+            if not is_cancellation(error):
+                self.engine_failure = error  # Kept, because the agent may catch it.
+            raise
+
+
+class Trajectory:
+    """One conversation. Change `messages` as you like between replies, and set `reward` if you have one."""
+
+    def __init__(self, episode: Episode, messages: list[Message], tools: Tools) -> None:
+        self.messages = messages
+        self.reward: float | None = None
+        self._episode, self._tools, self._index = episode, tools, len(episode.trajectories)
+        self._segments: list[Segment] = []
+        self._turns = 0
+        self._text = ""  # What the last segment spells, without its final stop token.
+        self._stop: tuple[int, ...] = ()  # That token, if it has one.
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        """`stop` if the model ended its last reply, `length` if a limit did, and None before the first."""
+        return self._segments[-1].finish_reason if self._segments else None
+
+    async def generate(self) -> str:
+        """Sample a reply, add it to `messages` and return its text. A last message of the assistant's is continued."""
+        chat, turn, messages = self._episode.chat, self._turns, _copy(self.messages)
+        self._check_turns()
+        text = chat.render(messages, self._tools.schemas)
+        earlier, added = self._context(text)
+        ids = [*(earlier.token_ids if earlier else ()), *added]
+        self._check_context(len(ids))
+        sampled = await self._episode.sample(ids, derive_seed(self._episode.sampling.seed, self._index, turn))
+        if turn != self._turns:
+            raise RuntimeError("a trajectory takes one reply at a time; start another to sample side by side")
+
+        self._stop = tuple(sampled.token_ids[-1:]) if sampled.finish_reason == "stop" else ()
+        reply = chat.decode(sampled.token_ids[: len(sampled.token_ids) - len(self._stop)])
+        self._turns, self._text = turn + 1, text + reply
+        for conversation in (messages, self.messages):
+            _add_reply(conversation, reply, text)
+        if earlier is None:
+            earlier = Segment([], [], [], chat.shown(text), "", [], "length")
+            self._segments.append(earlier)
+        earlier.token_ids = ids + sampled.token_ids
+        earlier.logprobs += [0.0] * len(added) + sampled.logprobs
+        earlier.versions += [-1] * len(added) + sampled.versions
+        earlier.completion = (chat.shown(text) + reply)[len(earlier.prompt) :]
+        earlier.messages, earlier.finish_reason = messages, sampled.finish_reason
+        return reply
+
+    async def call_tools(self) -> bool:
+        """Run the tool calls of the last reply in order, and add their results to `messages`. False if it has none."""
+        last = self.messages[-1]
+        calls = find_calls(last["content"]) if self._tools.schemas and last["role"] == "assistant" else []
+        for call in calls:
+            self._check_turns()  # A result that the model will never read is not worth a call.
+            self.messages.append(await self._tools.answer(call, self._episode.thread))
+        return bool(calls)
+
+    def _context(self, text: str) -> tuple[Segment | None, tuple[int, ...]]:
+        """The segment that `text` goes on from and the ids to add to it, or no segment and all the ids."""
+        chat = self._episode.chat
+        self._check_context(len(text) // _MAX_CHARACTERS_A_TOKEN)  # Tokenising a huge text would stall every episode.
+        if self._segments and text.startswith(self._text):
+            added = chat.tokenize(text[len(self._text) :], continues=True)
+            if added[: len(self._stop)] == self._stop:
+                return self._segments[-1], added[len(self._stop) :]
+        return None, chat.tokenize(text)
+
+    def _check_turns(self) -> None:
+        if self._turns >= self._episode.max_turns:
+            self._cut(f"the model has given rollout.max_turns = {self._turns} replies")
+
+    def _check_context(self, tokens: int) -> None:
+        if tokens >= (limit := self._episode.chat.context_length):
+            self._cut(f"the messages leave no room for a reply in the model's context of {limit} tokens")
+
+    def _cut(self, reason: str) -> None:
+        if self._segments:
+            self._segments[-1].finish_reason = "length"
+        raise LimitReached(reason)
+
+
+def is_cancellation(error: BaseException) -> bool:
+    """Whether the running task was cancelled. Awaiting some other cancelled task raises the same error."""
+    task = asyncio.current_task()
+    return isinstance(error, asyncio.CancelledError) and task is not None and task.cancelling() > 0
+
+
+def _copy(messages: list[Message]) -> list[Message]:
+    match json.loads(json.dumps(messages)):
+        case [_, *_] as copy if all(isinstance(one, dict) and {"role", "content"} <= one.keys() for one in copy):
+            return copy
+    raise TypeError(f"messages should be a list of dicts with a role and a content, not {messages!r:.200}")
+
+
+def _add_reply(messages: list[Message], reply: str, rendered: str) -> None:
+    # Tool calls stay in the content as they were written: parsed and rendered again, they would not match their ids.
+    last = messages.pop() if messages[-1]["role"] == "assistant" else {"role": "assistant", "content": ""}
+    begun = last["content"] if rendered.endswith(last["content"]) else last["content"].rstrip()  # Templates may trim.
+    messages.append({**last, "content": begun + reply})
