@@ -1,0 +1,172 @@
+"""What runs inside a scorer process.
+
+The parent sends pickles: a `Setup`, then lists of `Request`. The process answers in lines of JSON:
+
+    ["ready", [[is_trl, is_async], ...]]  or  ["failed", why]      once the functions are loaded
+    ["running", id]                                                when an async call gets the event loop
+    ["done", id, [[reward, components, error], ...]]               one entry for each sample
+"""
+
+import asyncio
+import contextvars
+import json
+import pickle
+import random
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy.random
+
+from rollout.code import user_traceback
+from rollout.records import Score
+from rollout.rewards import builtin
+from rollout.rewards.functions import Call, Function, Setup
+from storage.errors import InputError
+
+TIMED_OUT = "was stopped after {:g} s (reward.timeout)"
+_CALL: contextvars.ContextVar["_Turn"] = contextvars.ContextVar("call")
+
+
+class Request(NamedTuple):
+    id: int
+    function: int
+    samples: list[bytes]
+    """Pickled one by one, so that a call that changes its arguments changes no other call's."""
+    seed: int
+    step: int
+
+
+def main(descriptor: int) -> None:
+    """Serve the parent until it hangs up, then return, so that exit handlers run."""
+    connection = socket.socket(fileno=descriptor)
+    connection.setblocking(True)
+    connection.set_inheritable(False)
+    with suppress(ConnectionError, EOFError):
+        _Server(connection).serve()
+
+
+def _seed(seed: int) -> None:
+    random.seed(seed)
+    numpy.random.seed(seed % 2**32)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)
+
+
+class _Server:
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection, self.inbox = connection, connection.makefile("rb")
+        self.setup: Setup = pickle.load(self.inbox)
+        self.functions: list[Function] = []
+
+    def serve(self) -> None:
+        _seed(self.setup.seed)
+        try:
+            self.functions = self.setup.load()
+        except InputError as error:
+            self.send("failed", str(error))
+            return
+        if "math" in self.setup.specs:
+            builtin.math("1/2", "x + 1")  # Its imports and first parse belong to start-up, not to a sample's time.
+        self.send("ready", [(function.is_trl, function.is_async) for function in self.functions])
+        # A process serves one kind. Sync functions run outside any event loop, as they may start their own.
+        requests = self.requests()
+        for request in requests:
+            if self.functions[request.function].is_async:
+                with asyncio.Runner(loop_factory=lambda: _Loop(self.send)) as runner:
+                    runner.run(self.serve_async(chain([request], requests)))
+            else:
+                self.call_sync(request)
+
+    def requests(self) -> Iterator[Request]:
+        with suppress(ConnectionError, EOFError, pickle.UnpicklingError):
+            while True:
+                yield from pickle.load(self.inbox)
+
+    def send(self, *message: Any) -> None:
+        self.connection.sendall(json.dumps(message).encode() + b"\n")
+
+    def begin(self, request: Request) -> Call:
+        samples = [pickle.loads(sample) for sample in request.samples]
+        _seed(request.seed)
+        return Call(self.functions[request.function], samples, request.step, self.setup.max_steps)
+
+    def finish(self, request: Request, scores: list[Score]) -> None:
+        self.send("done", request.id, [(score.reward, score.components, score.error) for score in scores])
+
+    def call_sync(self, request: Request) -> None:
+        call = self.begin(request)
+        try:
+            result = call.function.call(**call.arguments())
+            # A plain decorator hides that the function under it is async.
+            scores = call.scores(asyncio.run(result) if asyncio.iscoroutine(result) else result)
+        except BaseException as error:
+            scores = [Score(None, error=user_traceback(error))] * len(call.samples)
+        self.finish(request, scores)
+
+    async def serve_async(self, requests: Iterator[Request]) -> None:
+        loop, hung_up = asyncio.get_running_loop(), asyncio.Event()
+
+        def read() -> None:
+            for request in requests:
+                context = contextvars.Context()
+                context.run(_CALL.set, _Turn(request.id))
+                loop.call_soon_threadsafe(start, request, context)
+            loop.call_soon_threadsafe(hung_up.set)
+
+        def start(request: Request, context: contextvars.Context) -> None:
+            tasks.add(task := loop.create_task(self.call_async(request), context=context))
+            task.add_done_callback(tasks.discard)
+
+        tasks: set[asyncio.Task[None]] = set()
+        threading.Thread(target=read, daemon=True).start()
+        await hung_up.wait()
+
+    async def call_async(self, request: Request) -> None:
+        call, limit = self.begin(request), asyncio.timeout(self.setup.timeout)
+        try:
+            async with limit:
+                scores = call.scores(await call.function.call(**call.arguments()))
+        except BaseException as error:
+            late = f"{call.function.spec} {TIMED_OUT.format(self.setup.timeout)}"
+            scores = [Score(None, error=late if limit.expired() else user_traceback(error))] * len(call.samples)
+        with suppress(ConnectionError):
+            self.finish(request, scores)
+
+
+class _Turn:
+    """An async call, with the state in which it left the global random generators."""
+
+    def __init__(self, id: int) -> None:
+        self.id = id
+        self.generators: tuple[Any, Any] | None = None
+
+
+class _Loop(asyncio.SelectorEventLoop):
+    """Notices each switch from one call's tasks to another's.
+
+    The parent then knows whom to blame if the process hangs or dies, and each call draws its own random numbers.
+    """
+
+    def __init__(self, send: Callable[..., None]) -> None:
+        super().__init__()
+        self._send, self._turn = send, _Turn(-1)
+
+    def call_soon(self, *args: Any, context: Any = None) -> asyncio.Handle:  # type: ignore[override]
+        return super().call_soon(self._resume, *args, context=context)
+
+    def _resume(self, callback: Callable[..., object], *args: Any) -> None:
+        turn = _CALL.get(self._turn)
+        if turn is not self._turn:
+            self._turn.generators = random.getstate(), numpy.random.get_state()
+            self._turn = turn
+            if turn.generators:
+                random.setstate(turn.generators[0])
+                numpy.random.set_state(turn.generators[1])
+            with suppress(ConnectionError):
+                self._send("running", turn.id)
+        callback(*args)

@@ -1,0 +1,200 @@
+"""One reward function: whose convention it follows, what it is given, and what its result means."""
+
+import inspect
+import math
+import reprlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from numbers import Real
+from types import SimpleNamespace
+from typing import Any
+
+from rollout.code import Code
+from rollout.records import FinishReason, Message, Prompt, Score
+from rollout.rewards import builtin
+from storage.errors import InputError
+
+_OWN = ("prompt", "completion", "completion_ids", "answer", "messages", "finish_reason")
+_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
+_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+
+
+@dataclass
+class Sample:
+    """One finished episode, as reward functions see it."""
+
+    prompt: Prompt
+    completion: str
+    completion_ids: list[int]
+    messages: list[Message]
+    """The whole conversation at the end, beginning with `prompt.messages`."""
+    finish_reason: FinishReason
+    episode_reward: float | None = None
+    """What the environment or the agent gave."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a scorer process needs of the config, so that it does not import pydantic."""
+
+    specs: list[str]
+    code: Code
+    pattern: str
+    length_margin: float
+    timeout: float
+    max_new_tokens: int = 0
+    max_steps: int = 0
+    seed: int = 0
+
+    def load(self) -> list["Function"]:
+        built_in: dict[str, Callable[..., Any]] = {
+            "math": builtin.math,
+            "exact": builtin.exact,
+            "regex": partial(builtin.regex, self.pattern),
+            "length": partial(builtin.length, self.max_new_tokens, self.length_margin),
+        }
+        return [Function(spec, built_in.get(spec) or self.code.load(spec)) for spec in self.specs]
+
+
+def component_name(spec: str) -> str:
+    return spec.rpartition(":")[2]
+
+
+class Function:
+    """A reward function with Rollbook's, verl's or TRL's signature."""
+
+    def __init__(self, spec: str, call: Callable[..., Any]) -> None:
+        if inspect.isclass(call):
+            raise InputError(f"{spec} is a class; name a function, or an instance that can be called")
+        try:
+            parameters = inspect.signature(call).parameters.values()
+        except ValueError:
+            raise InputError(f"{spec} does not name its arguments; wrap it in a Python function") from None
+        if any(each.kind is each.POSITIONAL_ONLY and each.default is each.empty for each in parameters):
+            raise InputError(f"{spec} is called with keywords; remove the / from its arguments")
+        named = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+        self.spec, self.call = spec, call
+        self.names = {each.name for each in named}
+        self.required = [each.name for each in named if each.default is each.empty]
+        self.takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
+        self.is_async = inspect.iscoroutinefunction(call) or inspect.iscoroutinefunction(type(call).__call__)
+        self.is_trl = bool(self.names & {"prompts", "completions"}) or (
+            self.takes_all and not self.names & {"prompt", "completion", "solution_str"}
+        )
+        self.is_verl = not self.is_trl and "solution_str" in self.names
+
+    def check(self, columns: set[str], has_answers: bool) -> None:
+        """Refuse an argument that no sample will have."""
+        if self.is_verl:
+            known = list(_VERL)
+        elif self.is_trl:
+            known = [*_TRL, *sorted({*_OWN, *columns} - {"prompt", "completion", *_TRL})]
+        else:
+            known = [*_OWN, *sorted(columns - set(_OWN))]
+        for name in self.required:
+            if name not in known:
+                raise InputError(f"{self.spec} asks for {name!r}, but its arguments must be among: {', '.join(known)}")
+            if name == "answer" and not has_answers and not (self.is_trl and name in columns):
+                raise InputError(
+                    f"the reward {self.spec} needs answers and the data has none; "
+                    "set data.answer_column, or choose other reward.functions"
+                )
+
+
+class Call:
+    """One call of a function: on one sample, or on a group if the function is TRL's."""
+
+    def __init__(self, function: Function, samples: list[Sample], step: int, max_steps: int) -> None:
+        self.function, self.samples = function, samples
+        self._state = SimpleNamespace(global_step=step, max_steps=max_steps)
+        self._logged: list[dict[str, Any]] = [{} for _ in samples]
+
+    def arguments(self) -> dict[str, Any]:
+        function, first = self.function, self.samples[0]
+        if function.is_trl:
+            offered = self._lists()
+        else:
+            offered = _verl_arguments(first) if function.is_verl else first.prompt.row | _own_arguments(first)
+        # Where sources are mixed, a column may be missing from this row.
+        missing = {name: [None] * len(self.samples) if function.is_trl else None for name in function.required}
+        return missing | {
+            name: value for name, value in offered.items() if function.takes_all or name in function.names
+        }
+
+    def scores(self, result: Any) -> list[Score]:
+        """What the function's `result` gives each sample, unweighted."""
+        spec, count = self.function.spec, len(self.samples)
+        if not self.function.is_trl:
+            return [score_of(spec, result)]
+        values = result.tolist() if hasattr(result, "tolist") else result
+        if not isinstance(values, list | tuple) or len(values) != count:
+            error = f"{spec} has TRL's signature and must return a list of {count} rewards, not {reprlib.repr(result)}"
+            return [Score(None, error=error)] * count
+        return [score_of(spec, value, logged) for value, logged in zip(values, self._logged, strict=True)]
+
+    def _lists(self) -> dict[str, Any]:
+        own = [_own_arguments(sample) for sample in self.samples]
+        rows = [sample.prompt.row for sample in self.samples]
+        lists = {name: [each[name] for each in own] for name in _OWN if name in self.function.names}
+        lists |= {name: [row.get(name) for row in rows] for name in rows[0]}
+        return {name: values for name, values in lists.items() if name not in ("prompt", "completion")} | {
+            "prompts": [each["prompt"] for each in own],
+            "completions": [each.completion if each.prompt.is_text else _replies(each) for each in self.samples],
+            "completion_ids": [sample.completion_ids for sample in self.samples],
+            "trainer_state": self._state,
+            "log_metric": lambda name, value: self._log_extra(name, [value] * len(self.samples)),
+            "log_extra": self._log_extra,
+        }
+
+    def _log_extra(self, column: str, values: list[Any]) -> None:
+        for logged, value in zip(self._logged, values, strict=False):
+            logged[column] = value
+
+
+def score_of(spec: str, result: Any, logged: Mapping[str, Any] | None = None) -> Score:
+    """One sample's `result` as a finite float or None, with the other numbers that came with it as components."""
+    fields = result if isinstance(result, Mapping) else {"score": result}
+    name, reward = component_name(spec), _finite(fields.get("score"))
+    if reward is None and fields.get("score", "absent") is not None:
+        expected = 'a finite number, a dict with one under "score", or None'
+        return Score(None, error=f"{spec} returned {reprlib.repr(result)}; a reward is {expected}")
+    numbers = {f"{name}/{key}": _finite(value) for key, value in {**(logged or {}), **fields}.items() if key != "score"}
+    return Score(reward, {key: value for key, value in ({name: reward} | numbers).items() if value is not None})
+
+
+def _finite(value: Any) -> float | None:
+    number = value.item() if getattr(value, "ndim", None) == 0 else value
+    return float(number) if isinstance(number, Real) and -math.inf < float(number) < math.inf else None
+
+
+def _own_arguments(sample: Sample) -> dict[str, Any]:
+    prompt = sample.prompt
+    asked = [message["content"] for message in prompt.messages if message["role"] == "user"]
+    return {
+        "prompt": asked[-1] if prompt.is_text else prompt.messages,
+        "completion": sample.completion,
+        "completion_ids": sample.completion_ids,
+        "answer": prompt.answer,
+        "messages": sample.messages,
+        "finish_reason": sample.finish_reason,
+    }
+
+
+def _verl_arguments(sample: Sample) -> dict[str, Any]:
+    row = sample.prompt.row
+    return {
+        "data_source": row.get("data_source", sample.prompt.dataset),
+        "solution_str": sample.completion,
+        "ground_truth": sample.prompt.answer,
+        "extra_info": row.get("extra_info") or {},
+    }
+
+
+def _replies(sample: Sample) -> list[Message]:
+    """The messages after the prompt. Of a turn that the prompt began, only what the model added."""
+    given = sample.prompt.messages
+    if given[-1]["role"] != "assistant":
+        return sample.messages[len(given) :]
+    continued, *later = sample.messages[len(given) - 1 :]
+    return [continued | {"content": continued["content"].removeprefix(given[-1]["content"])}, *later]

@@ -1,0 +1,256 @@
+"""The processes in which reward functions run, so that one that hangs or crashes can be ended.
+
+Each process is fed by a thread of its own. Sync functions share as few processes as keep up; async ones share one.
+"""
+
+import json
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollout.records import Score
+from rollout.rewards.child import TIMED_OUT, Request
+from rollout.rewards.functions import Setup
+from storage.errors import RunError
+
+_POLL = 0.02
+_PATIENCE = 1.0
+"""Seconds that a sync call waits in the queue before another process is started."""
+_BATCH_SECONDS = 0.02
+"""Sync calls are sent this much work at a time: cheap ones share a round trip, and slow ones spread over processes."""
+_MAIN = "import sys; fd, *sys.path = sys.argv[1:]; del sys.argv[1:]; import rollout.rewards.child as c; c.main(int(fd))"
+
+
+@dataclass
+class _Job:
+    request: Request
+    group: dict[int, list[Score] | None]
+    """The results of the requests that were submitted with this one, by id."""
+    done: Future[list[Score]]
+    queued: float = field(default_factory=time.monotonic)
+
+    def finish(self, scores: list[Score]) -> None:
+        self.group[self.request.id] = scores
+        if all(reversed(self.group.values())):
+            with suppress(InvalidStateError):  # Nobody waits for it any more.
+                self.done.set_result([score for scores in self.group.values() for score in scores or ()])
+
+    def fail(self, why: str) -> None:
+        self.finish([Score(None, error=why)] * len(self.request.samples))
+
+
+class _Process:
+    """A scorer process, in a process group that the terminal's Ctrl-C does not reach."""
+
+    def __init__(self, setup: Setup) -> None:
+        # The guard's input closes when this process dies, however it dies. It then ends the scorer, even one that
+        # holds its GIL, and whatever the scorer started.
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", "read _; kill -s KILL 0"], stdin=subprocess.PIPE, process_group=0
+        )
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-u", "-X", "faulthandler", "-c", _MAIN, str(theirs.fileno()), *map(str, sys.path)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                process_group=self._guard.pid,
+                env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"},
+            )
+        self._socket.settimeout(_POLL)
+        self._outbox, self._inbox = bytearray(pickle.dumps(setup)), b""
+
+    def exchange(self, requests: list[Request]) -> list[list[Any]]:
+        """Send `requests` and return the messages that come within a moment. Raises EOFError if the process died."""
+        if requests:
+            self._outbox += pickle.dumps(requests)
+        with suppress(TimeoutError, ConnectionError):
+            while self._outbox:
+                del self._outbox[: self._socket.send(self._outbox)]
+        try:
+            received = self._socket.recv(1 << 16)
+        except TimeoutError:
+            return []
+        except ConnectionError:
+            received = b""
+        if not received:
+            status = self.end(grace=1)
+            raise EOFError(signal.strsignal(-status) if status < 0 else f"exit status {status}")
+        *lines, self._inbox = (self._inbox + received).split(b"\n")
+        return [json.loads(line) for line in lines]
+
+    def end(self, grace: float) -> int:
+        """Hang up, give the process `grace` seconds to exit, and kill what is left of its group."""
+        self._socket.close()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(grace)
+        if self._guard.poll() is None:
+            self._guard.communicate(b"\n")
+        self.process.kill()
+        return self.process.wait()
+
+
+class Pool:
+    """Runs requests under the time limit. A call that hangs or kills its process fails alone; the others run again."""
+
+    def __init__(self, setup: Setup, max_concurrent: int) -> None:
+        self._setup, self._max_concurrent = setup, max_concurrent
+        self.kinds: Future[list[tuple[bool, bool]]] = Future()
+        """Whether each function is TRL's and whether it is async, or a RunError if they do not load."""
+        self.kinds.set_running_or_notify_cancel()
+        self._changed = threading.Condition()
+        self._queues: dict[bool, deque[_Job]] = {False: deque(), True: deque()}
+        self._threads: list[threading.Thread] = []
+        self._closed = False
+        # Processes for sync functions that may still be added, and whether one is starting.
+        self._spare, self._growing = max(2, min(16, os.cpu_count() or 1)) - 1, False
+        self._spawn(self._first)
+
+    def submit(self, requests: list[Request]) -> Future[list[Score]]:
+        """The scores of all the requests' samples, in order. `kinds` must be known."""
+        kinds, group, done = self.kinds.result(), dict.fromkeys(each.id for each in requests), Future[list[Score]]()
+        with self._changed:
+            if self._closed:
+                raise RunError("the scorer is closed")
+            for request in requests:
+                _, is_async = kinds[request.function]
+                self._queues[is_async].append(_Job(request, group, done))
+            self._changed.notify_all()
+        return done
+
+    def close(self) -> None:
+        """Fail what is unfinished, and wait until every process has gone."""
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        for thread in self._threads:
+            thread.join()
+        for is_async in self._queues:
+            self._fail_queued(is_async, "the scorer was closed")
+
+    def _spawn(self, target: Any, *args: Any) -> None:
+        with self._changed:
+            if not self._closed:
+                thread = threading.Thread(target=target, args=args, name="scorer", daemon=True)
+                thread.start()
+                self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+
+    def _start(self) -> tuple[_Process, list[tuple[bool, bool]]]:
+        """A process that has loaded the functions, however long that takes, and their kinds."""
+        try:
+            process = _Process(self._setup)
+            while not (messages := process.exchange([])) and not self._closed:
+                pass
+        except (OSError, EOFError) as error:
+            raise RunError(f"the process for {', '.join(self._setup.specs)} did not start: {error}") from None
+        outcome, detail = [*messages, ["failed", "the scorer was closed"]][0]
+        if outcome == "failed":
+            process.end(grace=0)
+            raise RunError(detail)
+        return process, detail
+
+    def _first(self) -> None:
+        try:
+            process, kinds = self._start()
+        except RunError as error:
+            self.kinds.set_exception(error)
+            return
+        self.kinds.set_result(kinds)
+        is_async, *other = {is_async for _, is_async in kinds}
+        if other:
+            self._spawn(self._keep, None, not is_async)
+        self._keep(process, is_async)
+
+    def _keep(self, process: _Process | None, is_async: bool) -> None:
+        """Keep one process serving a queue until the pool closes."""
+        while process or not self._closed:
+            try:
+                self._feed(process or self._start()[0], is_async, idle_limit=None)
+            except RunError as error:
+                with self._changed:
+                    self._changed.wait_for(lambda: self._queues[is_async] or self._closed)
+                self._fail_queued(is_async, str(error))
+            process = None
+
+    def _assist(self) -> None:
+        """Serve the sync queue with one more process, until that is ended or no longer needed."""
+        # If it does not start, as when the user's file claims a port, the pool stays at its size.
+        with suppress(RunError):
+            process, _ = self._start()
+            self._growing = False
+            self._feed(process, is_async=False, idle_limit=120)
+            with self._changed:
+                self._spare += 1
+
+    def _feed(self, process: _Process, is_async: bool, idle_limit: float | None) -> None:
+        """Give `process` work until it hangs, dies or idles too long, or the pool closes. Then end it."""
+        queue, timeout = self._queues[is_async], self._setup.timeout
+        # An async call is cancelled by its own process at the time limit, so silence for longer means a blocked loop.
+        limit = timeout + 1 if is_async else timeout
+        sent: dict[int, _Job] = {}
+        running, batch, failure = -1, 1, ""
+        ready = began = heard = time.monotonic()
+        while not self._closed:
+            if not sent:
+                with self._changed:
+                    wanted = self._changed.wait_for(lambda: queue or self._closed, idle_limit)
+                if not wanted or process.process.poll() is not None:
+                    break
+                began = heard = time.monotonic()
+            jobs = self._take(queue, self._max_concurrent - len(sent) if is_async else 0 if sent else batch)
+            sent |= {job.request.id: job for job in jobs}
+            batch = len(jobs) or batch
+            # Judged before the read, so that a pause of this thread is not taken for the function's.
+            overdue = time.monotonic() - heard > limit
+            try:
+                messages = process.exchange([job.request for job in jobs])
+            except EOFError as error:
+                failure = f"ended its process: {error}"
+                break
+            now = time.monotonic()
+            for kind, running, *scores in messages:
+                if kind == "done" and running in sent:
+                    sent.pop(running).finish([Score(*score) for score in scores[0]])
+                    heard, overdue = now, False
+            if not sent:
+                batch = max(1, int(batch * _BATCH_SECONDS / (now - began + 1e-6)))
+            elif overdue:
+                failure = TIMED_OUT.format(timeout)
+                break
+            if not is_async:
+                self._grow(ready)
+        if failure and sent:
+            job = sent.pop(running if running in sent else next(iter(sent)))
+            job.fail(f"{self._setup.specs[job.request.function]} {failure}")
+        with self._changed:
+            queue.extendleft(reversed(sent.values()))
+            self._changed.notify_all()
+        process.end(grace=0 if failure else 1 if sent else 10)
+
+    def _grow(self, ready: float) -> None:
+        with self._changed:
+            queue = self._queues[False]
+            late = queue and time.monotonic() - max(queue[0].queued, ready) > _PATIENCE
+            if late and self._spare and not self._growing:
+                self._spare, self._growing = self._spare - 1, True
+                self._spawn(self._assist)
+
+    def _take(self, queue: deque[_Job], count: int) -> list[_Job]:
+        """The next `count` jobs, less those that nobody waits for any more."""
+        with self._changed:
+            jobs = [queue.popleft() for _ in range(min(count, len(queue)))]
+        return [job for job in jobs if not job.done.cancelled()]
+
+    def _fail_queued(self, is_async: bool, why: str) -> None:
+        for job in self._take(self._queues[is_async], sys.maxsize):
+            job.fail(why)
