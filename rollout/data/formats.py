@@ -6,7 +6,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
-from itertools import chain, islice, zip_longest
+from itertools import chain, islice, pairwise, zip_longest
 from typing import IO, Any
 
 import pyarrow.parquet as pq
@@ -136,10 +136,14 @@ def read_csv(file: IO[bytes], delimiters: str, is_header: IsHeader) -> Rows:
             if problem := _repeats(filter(None, names)):
                 raise BadRow(line, problem)
             line = title_lines + reader.line_num + 1
+            last_line, last_label = line, ""
             for cells in reader:
                 if "".join(cells).strip() and cells != header:
                     yield line, _named(cells, names, delimiter, line)
+                    last_line, last_label = line, cells[0]
                 line = title_lines + reader.line_num + 1
+            if re.fullmatch(r"\s*(Grand )?Totals?:?\s*", last_label, re.IGNORECASE):
+                raise BadRow(last_line, "the last row looks like a spreadsheet's totals; delete it, or move it up")
         except csv.Error as error:
             quotes = 'a quotation mark is out of place; put the cell in "..." and double the marks inside it'
             raise BadRow(line, f"{TOO_LARGE}, or a quote is not closed" if "limit" in str(error) else quotes) from None
@@ -154,18 +158,18 @@ def _lines(stream: IO[str]) -> Iterator[str]:
 
 def _find_header(top: list[str], delimiters: str, is_header: IsHeader) -> tuple[int, str]:
     """The header's index and delimiter. Where no line names the prompt's column, the first stands in for the error."""
-    for index, line in enumerate(top):
+    for index, (above, line) in enumerate(pairwise(["", *top])):
         for delimiter in sorted(delimiters, key=line.count, reverse=True):
-            *above, cells = (_filled(each, delimiter) for each in top[: index + 1])
+            cells = _filled(line, delimiter)
             # A line as wide as the one above is data, even if a cell of it reads "question".
-            if is_header(cells) and (not above or len(above[-1]) < max(2, len(cells))):
+            if is_header(cells) and len(_filled(above, delimiter)) < max(2, len(cells)):
                 return index, delimiter
     index = next((index for index, line in enumerate(top) if line.strip()), 0)
     return index, max(delimiters, key=top[index].count)
 
 
 def _filled(line: str, delimiter: str) -> list[str]:
-    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    cells = next(csv.reader([line[: 2**16]], delimiter=delimiter, skipinitialspace=True))
     return [cell.strip() for cell in cells if cell.strip()]
 
 

@@ -118,6 +118,9 @@ class Prompts:
                     self._offsets.append(self._offsets[-1] + self._file.write(text))
         except BadRow as error:
             raise InputError(f"{table.label}, {table.unit} {error.number}: {error}") from None
+        # Dask and Spark write Parquet files for empty partitions. An empty text file is a failed export.
+        if layout is None and limit != 0 and table.unit == "line":
+            raise InputError(f"{table.label} has no rows")
         try:
             return layout and layout.finished()
         except ValueError as error:
