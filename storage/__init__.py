@@ -1,3 +1,21 @@
+"""What a run directory holds, and how to read it. Nothing here needs torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from storage.errors import InputError, RunError
 
-__all__ = ["InputError", "RunError"]
+if TYPE_CHECKING:
+    from storage.run import Run, open_run
+
+__all__ = ["InputError", "Run", "RunError", "open_run"]
+
+# Loaded on first use, so that `--help` and reward processes do not wait for Arrow and Zarr.
+_HOMES = {"Run": "run", "open_run": "run"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'storage' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"storage.{_HOMES[name]}"), name)
+    return value

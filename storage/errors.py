@@ -1,4 +1,7 @@
-"""The two ways in which a command fails without a traceback."""
+"""The ways in which a command fails without a traceback."""
+
+import difflib
+from collections.abc import Iterable
 
 
 class InputError(ValueError):
@@ -7,3 +10,14 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run could not go on. The message holds the cause. Commands exit with 1."""
+
+
+class DamageError(RunError):
+    """A committed file is missing, or is not what was committed."""
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown `word`: the nearest of `known`, or else all of them."""
+    known = list(known)
+    close = difflib.get_close_matches(word.lower(), known, n=1, cutoff=0.5)
+    return f"did you mean {close[0]}?" if close else f"choose from {', '.join(known)}"

@@ -1,0 +1,230 @@
+"""A Dask cluster, our own or a borrowed one: who is in it, and who has gone silent."""
+
+import asyncio
+import json
+import logging
+import os
+import pickle
+import secrets
+import time
+import warnings
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any, Self
+
+import cloudpickle
+from distributed import Client, LocalCluster
+
+from dataflow import host
+from dataflow.errors import ClusterError, SchedulerLostError, WorkerError, WorkerLostError
+from dataflow.placement import ROLES, Spec, Worker, claim_gpus
+from dataflow.processes import Processes
+
+POLL_SECONDS = 0.25
+
+
+class Cluster:
+    """Asks nothing of the scheduler's settings: a call on a dead or frozen worker fails because this class watches.
+
+    `owner` names what the workers are used for. Workers that serve another owner are left alone.
+    """
+
+    def __init__(self, client: Client, owner: str, heartbeat_timeout: float, stack: ExitStack | None = None) -> None:
+        self.client, self.owner, self.session = client, owner, secrets.token_hex(4)
+        self.heartbeat_timeout = heartbeat_timeout
+        self.processes: Processes | None = None
+        self._stack = stack or ExitStack()
+        self._stack.callback(client.close, timeout=5)
+        self._present: dict[str, dict[str, Any]] = {}
+        self._known: dict[str, Worker] = {}
+        self._fates: dict[str, asyncio.Future[str]] = {}
+        self._scheduler_lost = False
+        self._stack.callback(self.run(self._watch()).cancel)
+
+    @classmethod
+    def local(cls, specs: Sequence[Spec], owner: str, heartbeat_timeout: float, dashboard: str | None) -> Self:
+        """Start a scheduler on loopback, with one process for each of `specs`."""
+        with ExitStack() as stack, warnings.catch_warnings():
+            # A dashboard port that is taken is replaced by a free one, and the link is printed anyway.
+            warnings.filterwarnings("ignore", "Port .* is already in use")
+            scheduler = LocalCluster(
+                n_workers=0,
+                host="127.0.0.1",
+                dashboard_address=dashboard or "127.0.0.1:0",
+                scheduler_kwargs={"dashboard": dashboard is not None, "worker_ttl": "1000 days"},
+                silence_logs=logging.CRITICAL,
+            )
+            stack.callback(scheduler.close, timeout=5)
+            settings = {"scheduler_ip": scheduler.scheduler_address, "host": "127.0.0.1", "death_timeout": 60}
+            client = Client(scheduler, set_as_default=False)
+            cluster = cls(client, owner, heartbeat_timeout, stack.pop_all())
+        cluster.processes = Processes(specs, settings, lambda spec, status: True)
+        cluster._stack.callback(cluster.processes.close)
+        return cluster
+
+    @classmethod
+    def join(cls, where: str | Client, owner: str, heartbeat_timeout: float, timeout: float) -> Self:
+        """Connect to the scheduler at an address, in a scheduler file, or behind a user's own client."""
+        if isinstance(where, str):
+            settings = {"address": scheduler_address(where, timeout)}
+        elif where.scheduler is None:
+            raise ClusterError("the Dask client is closed")
+        else:
+            settings = {"address": where.scheduler.address, "security": where.security}
+        try:
+            client = Client(**settings, timeout=timeout, set_as_default=False, name="rollbook")
+        except (OSError, ValueError, TypeError, RuntimeError) as error:
+            raise ClusterError(f"no Dask scheduler answers at {settings['address']}: {error}") from None
+        return cls(client, owner, heartbeat_timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with suppress(OSError, TimeoutError):
+            self._stack.close()
+
+    def run(self, work: Coroutine[Any, Any, Any]) -> Future[Any]:
+        """Run `work` on the client's event loop, where all of this class's state lives."""
+        return asyncio.run_coroutine_threadsafe(work, self.client.loop.asyncio_loop)
+
+    def workers(self) -> Future[list[Worker]]:
+        """The live workers that serve no other owner, by name."""
+        return self.run(self._workers())
+
+    def alive(self, worker: Worker) -> bool:
+        return worker.address in self._present
+
+    def apply(self, worker: Worker, name: str, function: Callable[..., Any], *args: Any) -> Future[Any]:
+        """Call `function` on `worker`, as a task that the dashboard shows as `name`."""
+        return self.run(self.task(worker, name, 0, name, host.apply, cloudpickle.dumps(partial(function, *args))))
+
+    def evict(self, worker: Worker, reason: str) -> Future[None]:
+        """Give `worker` up for dead. Whatever keeps its process alive may then replace it."""
+        return self.run(self._evict(worker.address, reason))
+
+    async def task(self, worker: Worker, role: str, rank: int, name: str, *call: Any, keep: Any = None) -> Any:
+        """Run one of `host`'s functions on `worker`. With a list to `keep` it in, `name` is the task's whole key."""
+        fate = self._fate(worker.address)
+        if not fate.done():
+            key = f"{name}-{secrets.token_hex(8)}" if keep is None else name
+            future = self.client.submit(*call, key=key, workers=[worker.address], pure=False)
+            if keep is not None:
+                keep.append(future)
+            answer = asyncio.ensure_future(self.client.gather(future, asynchronous=True))
+            try:
+                await asyncio.wait([answer, fate], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                answer.cancel()
+            if answer.done() and not answer.cancelled() and not answer.exception():
+                result, failure = pickle.loads(answer.result())
+                if failure is None:
+                    return result
+                raise WorkerError(role, rank, str(worker), *failure)
+            # Dask itself fails a task only when its worker or the scheduler has gone, which the watcher soon sees.
+            await asyncio.wait([fate], timeout=self.heartbeat_timeout + 1)
+            if not fate.done():
+                raise WorkerError(role, rank, str(worker), f"Dask failed the task: {answer!r}")
+        if self._scheduler_lost:
+            raise SchedulerLostError(fate.result())
+        raise WorkerLostError(role, rank, str(worker), fate.result())
+
+    def _fate(self, address: str) -> asyncio.Future[str]:
+        """Resolves, with the reason, when the worker is lost."""
+        if address not in self._present:
+            gone: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+            gone.set_result("the scheduler has stopped answering" if self._scheduler_lost else "its worker has died")
+            return gone
+        return self._fates.setdefault(address, asyncio.get_running_loop().create_future())
+
+    def _lose(self, address: str, reason: str) -> None:
+        self._present.pop(address, None)
+        self._known.pop(address, None)
+        if fate := self._fates.pop(address, None):
+            fate.set_result(reason)
+
+    async def _evict(self, address: str, reason: str) -> None:
+        worker = self._known.get(address)
+        self._lose(address, reason)
+        if worker and self.processes:
+            self.processes.kill(worker.pid)
+        with suppress(OSError):
+            await self.client.scheduler.unregister(address=address, stimulus_id=f"rollbook-{time.time()}")
+
+    async def _poll(self) -> None:
+        identity = await asyncio.wait_for(self.client.scheduler.identity(n_workers=-1), self.heartbeat_timeout)
+        for address in self._present.keys() - identity["workers"].keys():
+            self._lose(address, "its worker has died")
+        self._present = identity["workers"]
+
+    async def _watch(self) -> None:
+        # Silence is counted in polls, not by the clock, so that a driver that was itself paused blames nobody.
+        signs: dict[str, tuple[Any, int]] = {}
+        failures = 0
+        while failures < 2:
+            try:
+                await self._poll()
+                failures = 0
+            except (OSError, TimeoutError, AttributeError):
+                failures += 1
+                continue
+            before, signs = signs, {}
+            for address in list(self._fates):
+                # A worker of ours that is computing while it holds the GIL sends no heartbeat, and is healthy.
+                info = self._present[address]
+                sign = (info["last_seen"], self.processes and self.processes.cpu_seconds(info["name"]))
+                old, polls = before.get(address, (None, 0))
+                signs[address] = (sign, polls + 1 if sign == old else 0)
+            for address, (_, polls) in signs.items():
+                if polls * POLL_SECONDS >= self.heartbeat_timeout:
+                    await self._evict(address, f"its worker was silent for {self.heartbeat_timeout:g} s")
+            await asyncio.sleep(POLL_SECONDS)
+        self._scheduler_lost = True
+        for address in list(self._present):
+            self._lose(address, "the scheduler has stopped answering")
+
+    async def _workers(self) -> list[Worker]:
+        with suppress(OSError, TimeoutError, AttributeError):
+            await self._poll()
+        if self._scheduler_lost:
+            raise SchedulerLostError("the scheduler has stopped answering")
+        new = {address: info for address, info in self._present.items() if address not in self._known}
+        answers = await asyncio.gather(*map(self._describe, new))
+        found = [(address, info, facts) for (address, info), facts in zip(new.items(), answers, strict=True) if facts]
+        # Those with the fewest GPUs to choose from choose first.
+        for address, info, facts in sorted(found, key=lambda item: (len(item[2]["gpus"]), str(item[1]["name"]))):
+            if not facts.pop("owners") - {self.owner} and address in self._present:
+                roles = tuple(role for role in ROLES if role in info["resources"])
+                worker = Worker(str(info["name"]), roles, address=address, **facts)
+                wanted = int(info["resources"].get("GPU", 0))
+                self._known.setdefault(address, claim_gpus(worker, wanted, list(self._known.values())))
+        return sorted(self._known.values(), key=lambda worker: worker.name)
+
+    async def _describe(self, address: str) -> dict[str, Any] | None:
+        asking = asyncio.ensure_future(self.client.run(host.describe, workers=[address], asynchronous=True))
+        try:
+            await asyncio.wait([asking, self._fate(address)], return_when=asyncio.FIRST_COMPLETED)
+            return asking.result().get(address) if asking.done() else None
+        except (ImportError, AttributeError) as error:
+            raise ClusterError(f"worker {address} lacks this version of Rollbook: {error}") from None
+        except OSError:
+            return None
+        finally:
+            asking.cancel()
+
+
+def scheduler_address(where: str, timeout: float) -> str:
+    """The address in `where`, which is one or names a scheduler file. A job's scheduler may not have written it yet."""
+    if "://" in where or (not where.endswith(".json") and not os.path.isfile(where)):
+        return where
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            with open(where, "rb") as stream:
+                return json.load(stream)["address"]
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            if time.monotonic() > deadline:
+                raise ClusterError(f"{where} is not a Dask scheduler file: {error}") from None
+            time.sleep(POLL_SECONDS)

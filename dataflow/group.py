@@ -1,0 +1,137 @@
+"""N copies of a class on N workers, called as if they were one object."""
+
+import asyncio
+import inspect
+import secrets
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import cloudpickle
+
+from dataflow import host
+from dataflow.cluster import Cluster
+from dataflow.errors import SchedulerLostError, WorkerError
+from dataflow.placement import Worker
+
+
+@dataclass(frozen=True)
+class Split:
+    """An argument of which each rank gets one consecutive slice."""
+
+    values: Any
+
+    def share(self, rank: int, size: int) -> Any:
+        return self.values[len(self.values) * rank // size : len(self.values) * (rank + 1) // size]
+
+
+class Each(Split):
+    """An argument of which each rank gets one item."""
+
+    def share(self, rank: int, size: int) -> Any:
+        return self.values[rank]
+
+
+class WorkerGroup:
+    """Every call returns a future at once.
+
+        group = WorkerGroup(cluster, workers, "trainer", Rank, Each(range(len(workers))), lr=1e-5)
+        group.step(Split(rows)).result()     # a list, by rank
+        group[0].save().result()             # one rank
+        group.module.eval()                  # the methods of the object's `module`
+        group.module(x)
+        group.parameter_count()
+
+    A rank takes the calls of plain methods one at a time, in order, so collectives cannot cross. Calls of async
+    methods run concurrently. A call fails as soon as one rank does, with a `WorkerError`.
+    """
+
+    def __init__(
+        self, cluster: Cluster, workers: Sequence[Worker], role: str, cls: type, /, *args: Any, **kwargs: Any
+    ) -> None:
+        self.workers = list(workers)
+        self._cluster, self._role, self._cls = cluster, role, cls
+        self._keys = [f"load_{role}-{cluster.session}{secrets.token_hex(4)}" for _ in workers]
+        self._turns = [asyncio.Lock() for _ in workers]
+        self._leases: list[Any] = []
+
+        async def create(rank: int) -> None:
+            own, named = self._shares(rank, args, kwargs)
+            worker, key, payload = workers[rank], self._keys[rank], cloudpickle.dumps(partial(cls, *own, **named))
+            call = (host.create, key, cluster.owner, cluster.session, worker.gpus, payload)
+            await cluster.task(worker, role, rank, key, *call, keep=self._leases)
+
+        self.ready = self._on_all(create)
+        """Resolves once every copy is built. Calls wait for it."""
+
+    def __len__(self) -> int:
+        return len(self.workers)
+
+    def __getattr__(self, name: str) -> "Remote":
+        return getattr(Remote(self, None, ""), name)
+
+    def __getitem__(self, rank: int) -> "Remote":
+        return Remote(self, range(len(self))[rank], "")
+
+    def close(self) -> Future[list[None]]:
+        """Free every copy. One that is stuck costs its worker, which the cluster then replaces if it can."""
+
+        async def close(rank: int) -> None:
+            worker = self.workers[rank]
+            closing = self._cluster.task(worker, self._role, rank, "release", host.close, self._keys[rank])
+            try:
+                with suppress(WorkerError, SchedulerLostError):
+                    await asyncio.wait_for(closing, self._cluster.heartbeat_timeout)
+            except TimeoutError:
+                await asyncio.wrap_future(self._cluster.evict(worker, f"its {self._role} was stuck"))
+
+        closed = self._on_all(close)
+        closed.add_done_callback(lambda _: self._leases.clear())
+        return closed
+
+    def _on_all(self, work: Callable[[int], Any]) -> Future[list[Any]]:
+        async def gather() -> list[Any]:
+            return await asyncio.gather(*map(work, range(len(self))))
+
+        return self._cluster.run(gather())
+
+    def _shares(self, rank: int, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        def share(value: Any) -> Any:
+            return value.share(rank, len(self)) if isinstance(value, Split) else value
+
+        return [share(value) for value in args], {name: share(value) for name, value in kwargs.items()}
+
+    async def _call(self, path: str, args: Sequence[Any], kwargs: dict[str, Any], rank: int) -> Any:
+        concurrent = inspect.iscoroutinefunction(getattr(self._cls, path, None))
+        async with nullcontext() if concurrent else self._turns[rank]:
+            await asyncio.shield(asyncio.wrap_future(self.ready))
+            call = (host.call, self._keys[rank], path, cloudpickle.dumps(self._shares(rank, args, kwargs)))
+            return await self._cluster.task(self.workers[rank], self._role, rank, path.rpartition(".")[2], *call)
+
+
+@dataclass(frozen=True)
+class Remote:
+    """An attribute of the copies, on all ranks or on one."""
+
+    _group: WorkerGroup
+    _rank: int | None
+    _path: str
+
+    def __getattr__(self, name: str) -> "Remote":
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return Remote(self._group, self._rank, f"{self._path}.{name}".lstrip("."))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Future[Any]:
+        work = partial(self._group._call, self._path, args, kwargs)
+        if self._rank is None:
+            return self._group._on_all(work)
+
+        # Through `gather` as well, so that it joins the rank's queue in the same order as a call on all ranks.
+        async def one(rank: int) -> Any:
+            return (await asyncio.gather(work(rank)))[0]
+
+        return self._group._cluster.run(one(self._rank))

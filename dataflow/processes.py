@@ -1,0 +1,106 @@
+"""Worker processes on this machine: started on their own devices, restarted when they die, and ended with us."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from dataflow import devices
+from dataflow.placement import Spec
+
+_ENVIRONMENT = {
+    # Without these, glibc returns each large tensor's pages to the kernel, and faults them in again for the next.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
+    "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
+    "PYTHONUNBUFFERED": "1",
+}
+
+
+class Processes:
+    """Keeps one process for each spec. `restart(spec, exit_status)` says whether to replace one that has ended."""
+
+    def __init__(self, specs: Sequence[Spec], settings: dict[str, Any], restart: Callable[[Spec, int], bool]) -> None:
+        self._settings, self._restart = settings, restart
+        self._running: dict[str, subprocess.Popen[str]] = {}
+        self._lock = threading.Lock()
+        self._closed = False
+        self._threads = [threading.Thread(target=self._keep, args=(spec,), daemon=True) for spec in specs]
+        for thread in self._threads:
+            thread.start()
+
+    def cpu_seconds(self, name: str) -> float | None:
+        """The processor time that a worker has used, or None if it is not one of these."""
+        with suppress(KeyError, psutil.Error):
+            return sum(psutil.Process(self._running[name].pid).cpu_times()[:2])
+        return None
+
+    def kill(self, pid: int) -> None:
+        """End the worker with `pid`, if it is one of these. It is then replaced."""
+        with self._lock:
+            if any(process.pid == pid for process in self._running.values()):
+                _kill_group(pid)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for process in self._running.values():
+                _kill_group(process.pid)
+        for thread in self._threads:
+            thread.join()
+
+    def _keep(self, spec: Spec) -> None:
+        while True:
+            with self._lock:
+                if self._closed:
+                    return
+                process = self._running[spec.name] = self._start(spec)
+            threading.Thread(target=_forward, args=(process,), daemon=True).start()
+            status = process.wait()
+            with self._lock:
+                _kill_group(process.pid)
+                del self._running[spec.name]
+            assert process.stdin
+            with suppress(OSError):
+                process.stdin.close()
+            if self._closed or not self._restart(spec, status):
+                return
+
+    def _start(self, spec: Spec) -> subprocess.Popen[str]:
+        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "dataflow.worker", spec.name],
+            env=_ENVIRONMENT | os.environ | {"PYTHONPATH": path, devices.VARIABLE: ",".join(spec.gpus)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            errors="replace",
+            # Ctrl-C reaches the driver alone. If the driver is killed, the kernel hangs up on a stopped worker.
+            process_group=0,
+        )
+        assert process.stdin
+        with suppress(OSError):
+            print(json.dumps(self._settings | {"name": spec.name, "resources": spec.resources}), file=process.stdin)
+            process.stdin.flush()
+        return process
+
+
+def _forward(process: subprocess.Popen[str]) -> None:
+    """What a worker prints goes through `sys.stderr`, which a notebook or a live display may have replaced."""
+    assert process.stdout
+    with process.stdout:
+        for line in process.stdout:
+            with suppress(OSError, ValueError):
+                sys.stderr.write(line)
+
+
+def _kill_group(pid: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)

@@ -1,0 +1,45 @@
+"""One Dask worker as a process of its own: `python -m dataflow.worker`, with its settings on standard input.
+
+It has no nanny, which would limit its threads and memory and forbid it children. `processes.py` keeps it alive.
+"""
+
+import asyncio
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+from typing import Any
+
+UNREACHABLE = 2
+
+
+def _die_with_parent() -> None:
+    # The pipe closes however the parent ends. The group holds this worker's engine and scorers too.
+    while os.read(0, 1):
+        pass
+    os.killpg(0, signal.SIGKILL)
+
+
+async def _serve(settings: dict[str, Any]) -> int:
+    from distributed import Worker
+
+    logging.getLogger("distributed").setLevel(logging.CRITICAL)
+    try:
+        worker = await Worker(nthreads=1, memory_limit=0, dashboard_address="127.0.0.1:0", **settings)
+    except (OSError, TimeoutError, RuntimeError):
+        return UNREACHABLE
+    await worker.finished()
+    return 0
+
+
+def main() -> None:
+    settings = json.loads(sys.stdin.readline())
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    # A thread that is stuck in a collective would block an ordinary exit.
+    os._exit(asyncio.new_event_loop().run_until_complete(_serve(settings)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,201 @@
+"""Everything that a run's record and logs can say. These classes are the stored format."""
+
+import secrets
+import time
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+
+from storage.folder import File
+
+FORMAT = 1
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+
+class Pins(Stored):
+    """What must stay the same for a run's rows and checkpoints to keep their meaning."""
+
+    model: str
+    revision: str | None = None
+    """The hub commit of `model`; None for a folder."""
+    weights: str
+    tokenizer: str
+    data: str | None = None
+    """None if the run draws no prompts."""
+
+
+class Origin(Stored):
+    """The settings and software with which a driver began."""
+
+    config: dict[str, Any] = {}
+    code: dict[str, str] = {}
+    """The text of the user's Python files, by path."""
+    packages: dict[str, str] = {}
+    git_commit: str | None = None
+    git_dirty: bool | None = None
+
+
+class Record(Origin):
+    """`run.json`, which is written once."""
+
+    format: int = FORMAT
+    run_id: str = Field(default_factory=lambda: secrets.token_hex(4))
+    command: str = "train"
+    """What made the run: train, eval, reproduce, rescore or import."""
+    source: str | None = None
+    """What it was reproduced, rescored or imported from."""
+    pins: Pins | None = None
+    time: float = Field(default_factory=time.time)
+
+
+class Missing(NamedTuple):
+    """An episode that left no row. It failed if it has an error; otherwise its agent rejected it."""
+
+    position: int
+    prompt_id: str
+    dataset: str
+    error: str | None
+
+
+class Part(Stored):
+    """One Parquet file of whole groups."""
+
+    file: File
+    rows: int
+    positions: list[int] = []
+    """The places in the prompt stream of the groups that await a plan. Copied and imported groups have none."""
+    missing: list[Missing] = []
+
+
+class Metric(NamedTuple):
+    dataset: str | None
+    """None for a number about all data sets."""
+    name: str
+    value: float
+
+
+class Entry(Stored):
+    id: str = Field(default_factory=lambda: secrets.token_hex(8))
+    """Tells a writer whether the manifest that it reads back is its own."""
+    time: float = Field(default_factory=time.time)
+
+    def committed(self) -> Iterator[File]:
+        return iter(())
+
+
+class Started(Entry, Origin):
+    """A driver took the run over, which fences every earlier one."""
+
+    kind: Literal["started"] = "started"
+    writer: int
+    host: str
+    pid: int
+
+
+class Generated(Entry):
+    kind: Literal["generated"] = "generated"
+    parts: list[Part]
+
+
+class Planned(Entry):
+    """What a step will train on, committed before the optimiser sees it."""
+
+    kind: Literal["planned"] = "planned"
+    step: int
+    plan: File
+    ledger: File
+    cursor: int
+    """Every place in the prompt stream before this one has a fate or was passed over."""
+    retired: list[str] = []
+    """Prompts that leave the active set with this step."""
+    restored: list[str] = []
+    """Prompts that return to it."""
+
+    def committed(self) -> Iterator[File]:
+        return iter((self.plan, self.ledger))
+
+
+class Execution(Stored):
+    """What decides a step's rounding. The split into micro-batches is a function of these and of the plan."""
+
+    ranks: int
+    threads: int
+    micro_batch_tokens: int
+
+
+class Trained(Entry):
+    """A step's outcome."""
+
+    kind: Literal["trained"] = "trained"
+    step: int
+    applied: list[bool]
+    """For each update of the plan, whether the optimiser took it."""
+    execution: Execution | None
+    """None in an imported run."""
+    metrics: list[Metric]
+    files: list[File]
+
+    def committed(self) -> Iterator[File]:
+        return iter(self.files)
+
+
+class Saved(Entry):
+    """A checkpoint to resume from, or a Hugging Face model."""
+
+    kind: Literal["saved"] = "saved"
+    what: Literal["checkpoint", "model"]
+    step: int
+    path: str
+    files: list[File]
+    evaluate: bool = False
+    """Whether this model is due to be evaluated."""
+
+    def committed(self) -> Iterator[File]:
+        return iter(self.files)
+
+
+class Removed(Entry):
+    kind: Literal["removed"] = "removed"
+    what: Literal["checkpoint", "model"]
+    step: int
+
+
+class Incident(Entry):
+    """A failure, or the recovery from one."""
+
+    kind: Literal["incident"] = "incident"
+    step: int
+    role: str
+    worker: str | None = None
+    message: str
+    recovered_in: float | None = None
+    """Seconds since the failure; None if this is the failure."""
+
+
+class Ended(Entry):
+    kind: Literal["ended"] = "ended"
+    status: Literal["finished", "stopped", "failed"]
+    error: str | None = None
+
+
+class Evaluation(Entry):
+    """A change in the state of one step's evaluation. These make up the evaluation log."""
+
+    kind: Literal["evaluation"] = "evaluation"
+    step: int
+    state: Literal["running", "done", "failed", "logged"]
+    error: str | None = None
+    metrics: list[Metric] = []
+    parts: list[Part] = []
+    files: list[File] = []
+
+    def committed(self) -> Iterator[File]:
+        return iter((*self.files, *(part.file for part in self.parts)))
+
+
+Event = Started | Generated | Planned | Trained | Saved | Removed | Incident | Ended | Evaluation
+EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="kind")])

@@ -1,0 +1,219 @@
+"""Durable files under a local folder or an fsspec URL."""
+
+import os
+import secrets
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+
+from storage.errors import DamageError, InputError
+
+
+class File(NamedTuple):
+    """A finished file, by its path within the run directory."""
+
+    path: str
+    size: int
+    crc32: int
+
+
+def unique() -> str:
+    """A part of a file name that keeps two writers, or two attempts, apart."""
+    return secrets.token_hex(4)
+
+
+class Folder:
+    """Paths are relative to `url`. A file is whole once it has its name; one being written is hidden by a dot."""
+
+    def __init__(self, url: str | os.PathLike[str]) -> None:
+        try:
+            self.fs, self.root = fsspec.url_to_fs(os.fspath(url), use_listings_cache=False)
+        except (ImportError, ValueError) as error:
+            raise InputError(f"{url}: {error}") from None
+        self.is_local = isinstance(self.fs, LocalFileSystem)
+        self.url: str = self.root if self.is_local else self.fs.unstrip_protocol(self.root)
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        # Each process finds its own credentials.
+        return Folder, (self.url,)
+
+    def at(self, path: str) -> str:
+        """`path` as the file system knows it."""
+        return f"{self.root}/{path}"
+
+    def names(self, path: str = "") -> list[str]:
+        """What is directly inside `path`; nothing if it is absent."""
+        try:
+            found = os.listdir(self.at(path)) if self.is_local else self.fs.ls(self.at(path), detail=False)
+        except FileNotFoundError:
+            return []
+        return sorted(name.rstrip("/").rpartition("/")[2] for name in found)
+
+    def walk(self, path: str) -> list[str]:
+        """Every file below `path`."""
+        return [name[len(self.root) + 1 :] for name in self.fs.find(self.at(path))]
+
+    def get(self, path: str) -> bytes | None:
+        try:
+            return self.fs.cat_file(self.at(path))
+        except FileNotFoundError:
+            return None
+
+    def read(self, file: File) -> bytes:
+        """The content of a committed file, checked against its size and checksum."""
+        data = self.get(file.path)
+        self._compare(file, None if data is None else File(file.path, len(data), zlib.crc32(data)))
+        return data or b""
+
+    def open(self, file: File) -> IO[bytes]:
+        """A committed file of the right size, for a reader that wants a part of it and checks that part itself."""
+        try:
+            stream = self.fs.open(self.at(file.path), "rb", cache_type="none")
+        except FileNotFoundError:
+            raise self.damage(file.path, "it is missing") from None
+        if stream.size != file.size:
+            stream.close()
+            self._compare(file, file._replace(size=stream.size))
+        return stream
+
+    def verify(self, file: File) -> None:
+        with self.open(file) as stream:
+            self._compare(file, _measure(file.path, stream))
+
+    def damage(self, path: str, cause: object) -> DamageError:
+        return DamageError(f"{self.url}/{path} is damaged: {cause}")
+
+    def _compare(self, file: File, found: File | None) -> None:
+        if found is None:
+            raise self.damage(file.path, "it is missing")
+        if found.size != file.size:
+            raise self.damage(file.path, f"it has {found.size} bytes, and had {file.size} when it was committed")
+        if found.crc32 != file.crc32:
+            raise self.damage(file.path, "its checksum is not the committed one")
+
+    def write(self, path: str, data: bytes) -> File:
+        if self.is_local:
+            with self._staged(path, data) as staged:
+                os.replace(staged, self.at(path))
+            _sync(Path(self.at(path)).parent)
+        else:
+            self.fs.pipe_file(self.at(path), data)
+        return File(path, len(data), zlib.crc32(data))
+
+    def create(self, path: str, data: bytes) -> bool:
+        """Write `path` only if it is absent, and say whether this call did. No rival may have the same `data`."""
+        try:
+            if self.is_local:
+                # fsspec's own local mode="create" checks and then writes, so racing writers can both win.
+                with self._staged(path, data) as staged:
+                    os.link(staged, self.at(path))
+            else:
+                self.fs.pipe_file(self.at(path), data, mode="create")
+        except OSError:
+            # A loser's error varies by store, and a winner can get one too: from NFS, or from a retried request.
+            found = self.get(path)
+            if found is None:
+                raise
+            if found != data:
+                return False
+        if self.is_local:
+            _sync(Path(self.at(path)).parent)
+        return True
+
+    def stage(self, path: str) -> Path:
+        """Where a library may write a large file that `seal` or `share` will then put at `path`."""
+        if not self.is_local:
+            return Path(tempfile.gettempdir(), f"rollbook-{unique()}{unique()}")
+        target = Path(self.at(path))
+        _make(target.parent)
+        return target.with_name(f".{target.name}.{unique()}")
+
+    def share(self, staged: Path, path: str) -> None:
+        """Let other machines read a staged file, with no promise that it outlives a crash."""
+        if self.is_local:
+            os.replace(staged, self.at(path))
+        else:
+            try:
+                self.fs.put_file(str(staged), self.at(path))
+            finally:
+                staged.unlink()
+
+    def seal(self, staged: Path, path: str) -> File:
+        with staged.open("rb") as stream:
+            file = _measure(path, stream)
+            if self.is_local:
+                os.fsync(stream.fileno())
+        self.share(staged, path)
+        if self.is_local:
+            _sync(staged.parent)
+        return file
+
+    def copy(self, source: "Folder", file: File) -> None:
+        """Bring a committed file of another run to the same path here."""
+        staged = self.stage(file.path)
+        with source.open(file) as stream, staged.open("wb") as target:
+            shutil.copyfileobj(stream, target, 1 << 24)
+        source._compare(file, self.seal(staged, file.path))
+
+    @contextmanager
+    def local(self, paths: Sequence[str]) -> Iterator[list[str]]:
+        """Files of one folder as local files with the same names, for as long as the block lasts."""
+        if self.is_local:
+            yield [self.at(path) for path in paths]
+            return
+        with tempfile.TemporaryDirectory(prefix="rollbook-") as folder:
+            copies = [f"{folder}/{path.rpartition('/')[2]}" for path in paths]
+            for path, copy in zip(paths, copies, strict=True):
+                self.fs.get_file(self.at(path), copy)
+            yield copies
+
+    def remove(self, paths: Sequence[str]) -> None:
+        """Delete files, and the folders that this leaves empty. One that is already gone is no error."""
+        for path in paths:
+            with suppress(FileNotFoundError):
+                self.fs.rm_file(self.at(path))
+        if self.is_local:
+            for parent in sorted({p for path in paths for p in Path(path).parents[:-1]}, reverse=True):
+                with suppress(OSError):
+                    os.rmdir(self.at(str(parent)))
+
+    @contextmanager
+    def _staged(self, path: str, data: bytes) -> Iterator[Path]:
+        staged = self.stage(path)
+        try:
+            with staged.open("wb") as stream:
+                stream.write(data)
+                stream.flush()
+                os.fsync(stream.fileno())
+            yield staged
+        finally:
+            staged.unlink(missing_ok=True)
+
+
+def _measure(path: str, stream: IO[bytes]) -> File:
+    size = crc = 0
+    while block := stream.read(1 << 24):
+        size, crc = size + len(block), zlib.crc32(block, crc)
+    return File(path, size, crc)
+
+
+def _make(folder: Path) -> None:
+    if not folder.is_dir():
+        _make(folder.parent)
+        folder.mkdir(exist_ok=True)
+        _sync(folder.parent)
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

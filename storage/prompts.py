@@ -1,0 +1,63 @@
+"""How each prompt of a run has fared."""
+
+from collections.abc import Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+import pandas as pd
+import pyarrow as pa
+
+from storage import tables
+from storage.events import Part
+from storage.folder import Folder
+
+_COLUMNS = ["prompt_id", "dataset", "group_id", "position", "segment", "reward", "passed", "completion_tokens"]
+_FILES_AT_ONCE = 64
+
+
+def attempts(folder: Folder, parts: Iterable[Part]) -> pd.DataFrame:
+    """One row for each group, in the order in which they were drawn."""
+    files = [part.file for part in parts]
+    frames = [_by_group(tables.TRAJECTORIES.empty_table().select(_COLUMNS))]
+    with ThreadPoolExecutor(4) as pool:
+        for start in range(0, len(files), _FILES_AT_ONCE):
+            some = files[start : start + _FILES_AT_ONCE]
+            frames.append(
+                _by_group(pa.concat_tables(pool.map(lambda f: tables.read(folder, f, columns=_COLUMNS), some)))
+            )
+    return pd.concat(frames, ignore_index=True).sort_values("position", kind="stable", ignore_index=True)
+
+
+def _by_group(table: pa.Table) -> pd.DataFrame:
+    rows = table.to_pandas()
+    first = rows.segment == 0
+    scored = first & rows.reward.notna()
+    counts = rows[["group_id", "prompt_id", "dataset", "position"]].assign(
+        episodes=first,
+        scored=scored,
+        passes=scored & rows.passed.eq(True),
+        reward=rows.reward.where(scored, 0.0),
+        tokens=rows.completion_tokens.astype(float),
+    )
+    groups = counts.groupby(["group_id", "prompt_id", "dataset", "position"], sort=False, dropna=False)
+    return groups.sum(min_count=1).reset_index()
+
+
+def statistics(groups: pd.DataFrame, retired: Collection[str]) -> pd.DataFrame:
+    """One row for each prompt in `groups`, as `attempts` gives them."""
+    by_prompt = groups.groupby("prompt_id", sort=False)
+    total = by_prompt[["episodes", "scored", "passes", "reward", "tokens"]].sum(min_count=1)
+    newest = groups[groups.scored > 0].groupby("prompt_id")[["scored", "passes"]].last()
+    frame = pd.DataFrame(
+        {
+            "dataset": by_prompt.dataset.first(),
+            "groups": by_prompt.size(),
+            "attempts": total.episodes,
+            "pass_rate": total.passes / total.scored,
+            "recent_pass_rate": newest.passes / newest.scored,
+            "reward_mean": total.reward / total.scored,
+            "length_mean": total.tokens / total.episodes,
+        },
+        index=total.index,
+    )
+    frame["state"] = pd.Series("active", frame.index).mask(frame.index.isin(retired), "retired")
+    return frame.reset_index()

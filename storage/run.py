@@ -1,0 +1,191 @@
+"""A run directory as one readable object."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, Literal
+
+from storage.errors import DamageError, InputError, nearest
+from storage.events import Evaluation, Trained
+from storage.folder import File, Folder
+from storage.history import History
+from storage.models import model_folder
+
+if TYPE_CHECKING:
+    import dask.dataframe as dd
+    import pandas as pd
+    import pyarrow as pa
+    import zarr
+
+    from storage.query import Query
+
+PARTITION_BYTES = 32 << 20
+PARTITION_FILES = 256
+
+
+def open_run(path: str | os.PathLike[str]) -> Run:
+    """Open a run directory, by path or fsspec URL. It is safe while the run goes on."""
+    return Run(path)
+
+
+class Run:
+    """What a run has committed. Each call sees the newest commits."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._folder = Folder(path)
+        self._history = History(self._folder)
+
+    def _now(self) -> History:
+        self._history.refresh()
+        return self._history
+
+    def __repr__(self) -> str:
+        return f"<Run {self.path}: {self.status}, step {self.step}>"
+
+    @property
+    def path(self) -> str:
+        return self._folder.url
+
+    @property
+    def id(self) -> str:
+        return self._history.record.run_id
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The resolved config of the newest driver."""
+        return self._now().origin.config
+
+    @property
+    def step(self) -> int:
+        """The last step that has been trained."""
+        return self._now().step
+
+    @property
+    def status(self) -> Literal["running", "finished", "stopped", "failed"]:
+        """How the newest driver ended. One that was killed has not said, so its run is still "running"."""
+        ended = self._now().ended
+        return ended.status if ended else "running"
+
+    def trajectories(self, query: str | None = None) -> dd.DataFrame:
+        """Every sampled sequence, evaluation included, or those that match `query`, such as "passed and epoch > 0"."""
+        from storage.tables import TRAJECTORIES
+
+        history = self._now()
+        evaluated = [part for _, result in sorted(history.evaluations.done.items()) for part in result.parts]
+        return self._frame([part.file for part in history.parts + evaluated], TRAJECTORIES, query)
+
+    def ledger(self, query: str | None = None) -> dd.DataFrame:
+        """What became of each training trajectory, and at which step."""
+        from storage.tables import LEDGER
+
+        return self._frame([plan.ledger for plan in self._now().plans.values()], LEDGER, query)
+
+    def prompts(self) -> pd.DataFrame:
+        """For each training prompt: attempts, pass rate, pass rate in its newest group, mean length and state."""
+        from storage import prompts
+
+        history = self._now()
+        return prompts.statistics(prompts.attempts(self._folder, history.parts), history.retired())
+
+    def metrics(self, dataset: str | None = None) -> pd.DataFrame:
+        """One row a step, from 1. With `dataset`, the numbers about that source alone."""
+        frame = _pivot(self._now().outcomes.values())
+        sources = frame.dataset.dropna().unique().tolist()
+        if dataset is not None and dataset not in sources:
+            raise InputError(f"{self.path} has no metrics for the data set {dataset}; {nearest(dataset, sources)}")
+        chosen = frame.dataset.isna() if dataset is None else frame.dataset == dataset
+        frame = frame[chosen].drop(columns="dataset").reset_index(drop=True)
+        return frame if dataset is None else frame.dropna(axis="columns", how="all")
+
+    def evals(self) -> pd.DataFrame:
+        """One row for each evaluated step and data set."""
+        return _pivot(result for _, result in sorted(self._now().evaluations.done.items()))
+
+    def tensors(self) -> zarr.Group:
+        """`steps/N/logprobs`, `entropy` and `loss_weight`, cut into rows by `offsets`; and dumps under `dumps`."""
+        from storage.tensors import open_group
+
+        return open_group(self._folder, (file for outcome in self._now().outcomes.values() for file in outcome.files))
+
+    def model_path(self, step: int | Literal["best"] | None = None) -> str:
+        """The Hugging Face folder of the newest model, of `step`, or of the "best" evaluated step."""
+        history = self._now()
+        models, pins = history.saved["model"], history.record.pins
+        if step == "best":
+            step = history.evaluations.best()
+            if step is None:
+                raise InputError(f"{self.path} has no evaluation, so it has no best model")
+        if step == 0 and pins:
+            return str(model_folder(pins.model, pins.revision))
+        if not models:
+            raise InputError(f"{self.path} has no model yet: one is written at the last step, and every eval.every")
+        if step is not None and step not in models:
+            raise InputError(f"{self.path} has no model of step {step}; it has {', '.join(map(str, sorted(models)))}")
+        return f"{self.path}/{models[max(models) if step is None else step].path}"
+
+    def verify(self) -> list[str]:
+        """Read every committed file, and say what is wrong with each that is damaged."""
+
+        def check(file: File) -> str | None:
+            try:
+                self._folder.verify(file)
+            except DamageError as error:
+                return str(error)
+            return None
+
+        files = list(self._now().files())
+        with ThreadPoolExecutor(8) as pool:
+            faults = dict(zip(files, pool.map(check, files), strict=True))
+        # A live run may have pruned a checkpoint meanwhile.
+        return [fault for file in self._now().files() if (fault := faults.get(file))]
+
+    def _frame(self, files: list[File], schema: pa.Schema, text: str | None) -> dd.DataFrame:
+        import dask
+        import dask.dataframe as dd
+
+        from storage.query import Query
+
+        partitions: list[list[File]] = [[]]
+        size = 0
+        for file in files:
+            if size >= PARTITION_BYTES or len(partitions[-1]) >= PARTITION_FILES:
+                partitions.append([])
+                size = 0
+            partitions[-1].append(file)
+            size += file.size
+        reader = _Reader(self._folder, schema, None if text is None else Query(text, schema), partitions)
+        # Left on, Dask would turn the token lists into strings.
+        with dask.config.set({"dataframe.convert-string": False}):
+            meta = schema.empty_table().to_pandas()
+            return dd.from_map(reader, range(len(partitions)), meta=meta, enforce_metadata=False, label="read-run")
+
+
+class _Reader:
+    """Reads one partition. Dask passes the `columns` that a computation needs."""
+
+    def __init__(self, folder: Folder, schema: pa.Schema, query: Query | None, partitions: list[list[File]]) -> None:
+        self.folder, self.schema, self.query, self.partitions = folder, schema, query, partitions
+
+    def __call__(self, index: int, columns: Sequence[str] | None = None) -> pd.DataFrame:
+        import pyarrow as pa
+
+        from storage.tables import read
+
+        # A table with no columns would lose its length.
+        names = None if columns is None else list(columns) or self.schema.names[:1]
+        tables = [read(self.folder, file, self.schema, names, query=self.query) for file in self.partitions[index]]
+        table = pa.concat_tables(tables) if tables else self.schema.empty_table()
+        frame = table.to_pandas(maps_as_pydicts="strict")
+        return frame if columns is None else frame[list(columns)]
+
+
+def _pivot(entries: Iterable[Trained | Evaluation]) -> pd.DataFrame:
+    import pandas as pd
+
+    rows: dict[tuple[int, str | None], dict[str, Any]] = {}
+    for entry in entries:
+        for dataset, name, value in entry.metrics:
+            rows.setdefault((entry.step, dataset), {"step": entry.step, "dataset": dataset})[name] = value
+    return pd.DataFrame(list(rows.values()), columns=None if rows else ["step", "dataset", "reward_mean"])

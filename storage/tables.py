@@ -1,0 +1,160 @@
+"""The Parquet tables of a run: their columns, their places, and checked reads."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from storage.events import Metric
+from storage.folder import File, Folder, unique
+from storage.query import Query
+
+TRAJECTORIES = pa.schema(
+    {
+        "trajectory_id": pa.string(),
+        "run_id": pa.string(),
+        "group_id": pa.string(),
+        "episode_id": pa.string(),
+        "position": pa.int64(),
+        "sample": pa.int32(),
+        "segment": pa.int32(),
+        "prompt_id": pa.string(),
+        "dataset": pa.string(),
+        "split": pa.string(),
+        "epoch": pa.int32(),
+        "prompt": pa.string(),
+        "completion": pa.string(),
+        "messages": pa.string(),
+        "answer": pa.string(),
+        "row": pa.string(),
+        "task": pa.string(),
+        "reward": pa.float64(),
+        "passed": pa.bool_(),
+        "components": pa.map_(pa.string(), pa.float64()),
+        "error": pa.string(),
+        "finish_reason": pa.string(),
+        "min_version": pa.int32(),
+        "max_version": pa.int32(),
+        "prompt_tokens": pa.int32(),
+        "completion_tokens": pa.int32(),
+        "temperature": pa.float64(),
+        "top_p": pa.float64(),
+        "max_new_tokens": pa.int32(),
+        "seed": pa.int64(),
+        "started_at": pa.timestamp("us", "UTC"),
+        "generate_seconds": pa.float64(),
+        "score_seconds": pa.float64(),
+        "token_ids": pa.list_(pa.int32()),
+        "loss_mask": pa.list_(pa.bool_()),
+        "logprobs": pa.list_(pa.float32()),
+        "versions": pa.list_(pa.int32()),
+    }
+)
+LEDGER = pa.schema(
+    {
+        "step": pa.int32(),
+        "group_id": pa.string(),
+        "prompt_id": pa.string(),
+        "trajectory_id": pa.string(),
+        "fate": pa.string(),
+        "advantage": pa.float64(),
+        "staleness": pa.int32(),
+    }
+)
+METRICS = pa.schema({"step": pa.int32(), "dataset": pa.string(), "name": pa.string(), "value": pa.float64()})
+
+PARTITION = 100
+ROW_GROUP = 64
+# Up to this size, one read and a checksum of the whole file cost less than seeking within it.
+SMALL_FILE = 1 << 18
+_SPLIT_BYTES = {f"{name}.list.element": "BYTE_STREAM_SPLIT" for name in ("token_ids", "logprobs", "versions")}
+
+
+def place(table: str, number: int, suffix: str = "parquet") -> str:
+    """A new path in `table` for a file of step or version `number`.
+
+    The folders are not named `key=value`, because readers would then add a column that the files lack.
+    """
+    first = number // PARTITION * PARTITION
+    return f"{table}/{first:06}-{first + PARTITION - 1:06}/{number:06}-{unique()}{unique()}.{suffix}"
+
+
+def write(folder: Folder, path: str, table: pa.Table) -> File:
+    sink = pa.BufferOutputStream()
+    tokens = "token_ids" in table.column_names
+    pq.write_table(
+        table,
+        sink,
+        compression="zstd",
+        use_dictionary=False,
+        column_encoding=_SPLIT_BYTES if tokens else None,
+        row_group_size=ROW_GROUP if tokens else None,
+        # Statistics of text would copy whole prompts into the footer.
+        write_statistics=[field.name for field in table.schema if pa.types.is_primitive(field.type)],
+        write_page_checksum=True,
+        store_schema=False,
+    )
+    return folder.write(path, sink.getvalue().to_pybytes())
+
+
+def write_metrics(folder: Folder, table: str, step: int, metrics: Iterable[Metric]) -> File:
+    rows = [{"step": step, **metric._asdict()} for metric in metrics]
+    return write(folder, place(table, step), pa.Table.from_pylist(rows, METRICS))
+
+
+def read(
+    folder: Folder,
+    file: File,
+    schema: pa.Schema = TRAJECTORIES,
+    columns: Sequence[str] | None = None,
+    rows: Any = None,
+    query: Query | None = None,
+) -> pa.Table:
+    """`columns` of a committed file, for the row numbers `rows` or the rows that match `query`.
+
+    Only the row groups that hold those rows are decoded. A column that the file predates is null.
+    """
+    with ExitStack() as stack:
+        whole = file.size <= SMALL_FILE or (columns is None and rows is None and query is None)
+        source = pa.BufferReader(folder.read(file)) if whole else stack.enter_context(folder.open(file))
+        try:
+            parquet = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=not folder.is_local)
+            if query is not None:
+                rows = query.rows(_decode(parquet, schema, query.columns, None))
+            return _decode(parquet, schema, schema.names if columns is None else columns, rows)
+        except (pa.ArrowInvalid, OSError) as error:
+            folder.verify(file)
+            raise OSError(f"{folder.url}/{file.path}: {error}") from error
+
+
+def _decode(parquet: pq.ParquetFile, schema: pa.Schema, columns: Sequence[str], rows: Any) -> pa.Table:
+    wanted = pa.schema([schema.field(name) for name in columns])
+    if rows is None:
+        table = parquet.read(columns, use_threads=False)
+    elif len(rows) == 0:
+        return wanted.empty_table()
+    else:
+        rows = np.asarray(rows, dtype=np.int64)
+        sizes = np.array([parquet.metadata.row_group(n).num_rows for n in range(parquet.num_row_groups)])
+        homes = np.searchsorted(sizes.cumsum(), rows, side="right")
+        groups = np.unique(homes)
+        unread = sizes.copy()
+        unread[groups] = 0
+        table = parquet.read_row_groups(groups.tolist(), columns, use_threads=False).take(rows - unread.cumsum()[homes])
+    present = set(table.column_names)
+    arrays = [table[field.name] if field.name in present else pa.nulls(len(table), field.type) for field in wanted]
+    return pa.Table.from_arrays(arrays, schema=wanted) if arrays else table
+
+
+def take(folder: Folder, rows: Sequence[tuple[File, int]], columns: Sequence[str] | None = None) -> pa.Table:
+    """Trajectories by file and row number, in the order given."""
+    by_file: dict[File, list[int]] = {}
+    for index, (file, _) in enumerate(rows):
+        by_file.setdefault(file, []).append(index)
+    tables = [read(folder, file, columns=columns, rows=[rows[n][1] for n in found]) for file, found in by_file.items()]
+    if not tables:
+        return TRAJECTORIES.empty_table().select(columns or TRAJECTORIES.names)
+    return pa.concat_tables(tables).take(np.argsort([index for found in by_file.values() for index in found]))

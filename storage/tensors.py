@@ -1,0 +1,69 @@
+"""The Zarr group of a run: `steps/N/…`, which the log commits, and `dumps/…`."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import zarr
+from zarr.abc.store import ByteRequest
+from zarr.core.buffer import Buffer, BufferPrototype
+from zarr.storage import FsspecStore, LocalStore, MemoryStore, WrapperStore
+
+from storage.folder import File, Folder
+
+GROUPS = ("tensors/zarr.json", "tensors/steps/zarr.json")
+CHUNK = 1 << 20
+_GROUP = b'{"zarr_format": 3, "node_type": "group", "attributes": {}}'
+
+
+def create_groups(folder: Folder) -> None:
+    for path in GROUPS:
+        if folder.get(path) is None:
+            folder.write(path, _GROUP)
+
+
+def write_step(folder: Folder, step: int, arrays: Mapping[str, np.ndarray]) -> list[File]:
+    """Write one step's flat arrays. Zarr encodes them in memory, since it does not make its files durable."""
+    encoded: dict[str, Buffer] = {}
+    store = MemoryStore(encoded)
+    for name, data in arrays.items():
+        chunks = (min(max(len(data), 1), CHUNK),)
+        zarr.create_array(store, name=name, data=data, chunks=chunks, config={"write_empty_chunks": True})
+    with ThreadPoolExecutor(8) as pool:
+        paths = [f"tensors/steps/{step}/{key}" for key in encoded]
+        return list(pool.map(folder.write, paths, [buffer.to_bytes() for buffer in encoded.values()]))
+
+
+def open_group(folder: Folder, files: Iterable[File]) -> zarr.Group:
+    """The run's group, whose steps are those made of the committed `files`."""
+    url = f"{folder.url}/tensors"
+    store = LocalStore(url, read_only=True) if folder.is_local else FsspecStore.from_url(url, read_only=True)
+    committed = {file.path.removeprefix("tensors/"): file for file in files if file.path.startswith("tensors/")}
+    return zarr.open_group(_Committed(store, folder, committed), mode="r", zarr_format=3)
+
+
+class _Committed(WrapperStore):
+    """Hides steps that have no outcome, and checks the others: plain Zarr reads a lost chunk as zeros."""
+
+    def __init__(self, store: LocalStore | FsspecStore, folder: Folder, files: dict[str, File]) -> None:
+        super().__init__(store)
+        self._folder, self._files = folder, files
+
+    async def get(self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None) -> Buffer | None:
+        if key in self._files:
+            buffer = prototype.buffer.from_bytes(await asyncio.to_thread(self._folder.read, self._files[key]))
+            return await MemoryStore({key: buffer}).get(key, prototype, byte_range)
+        if key.startswith("steps/") and f"tensors/{key}" not in GROUPS:
+            return None
+        return await self._store.get(key, prototype, byte_range)
+
+    async def list_dir(self, prefix: str) -> AsyncIterator[str]:
+        prefix = prefix.rstrip("/")
+        if prefix.partition("/")[0] == "steps":
+            below = (key[len(prefix) + 1 :] for key in self._files if key.startswith(f"{prefix}/"))
+            for name in dict.fromkeys(key.partition("/")[0] for key in below):
+                yield name
+        else:
+            async for name in self._store.list_dir(prefix):
+                yield name
