@@ -1,6 +1,7 @@
 """Rows become prompts: the config, layouts, templates, ids and order."""
 
 import json
+import tomllib
 import tracemalloc
 from collections import Counter
 from pathlib import Path
@@ -251,3 +252,17 @@ def test_weighted_epochs_neither_skip_nor_repeat(sizes, weights):
         own = drawn[(start <= drawn) & (drawn < start + size)] - start
         assert abs(len(own) - len(drawn) * weight / sum(weights)) <= 1
         assert (np.sort(own[: len(own) // size * size].reshape(-1, size)) == np.arange(size)).all()
+
+
+def test_the_example_in_the_docs():
+    page = (Path(__file__).parents[2] / "docs/data.md").read_text(encoding="utf-8")
+    settings = tomllib.loads(page.split("```toml")[1].split("```")[0])["data"]
+    config = DataConfig(**settings)
+    save([{"question": "1 + 1?"}], "sums/0.parquet")
+    save([{"riddle": "What has keys?"}], "riddles.csv")
+    save(numbered(201), "held-out.jsonl")
+    assert [(prompt.dataset, prompt.messages[1]["content"]) for prompt in Prompts(config.train, config, Code())] == [
+        ("sums", r"1 + 1? Put the answer in \boxed{}."),
+        ("riddles", r"What has keys? Put the answer in \boxed{}."),
+    ]
+    assert len(Prompts([config.eval["sums"]], config, Code(), "sums")) == 200
