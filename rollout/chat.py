@@ -159,7 +159,7 @@ class Chat:
 
     @cached_property
     def _knows_tools(self) -> bool:
-        """Whether the template shows tools and their results, and has no call format that we cannot read."""
+        """Whether the template shows tools and their results, and writes or asks for calls that we can read."""
         parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
         tools = [{"type": "function", "function": {"name": "probe_tool", "description": "x", "parameters": parameters}}]
         call = {"type": "function", "function": {"name": "probe_tool", "arguments": {"x": "probe_value"}}}
@@ -169,8 +169,10 @@ class Chat:
             answered = self._apply([_ASK, {"role": "assistant", "content": "x"}, result], tools=tools)
             called = self._apply([_ASK, {"role": "assistant", "content": "", "tool_calls": [call]}], tools=tools)
             reply = re.sub(r"(?s)^.*probe_question.*?(?=<tool_call>|\{)", "", called)
-            calls = [read_call(text, tools) for text in find_calls(reply)] if "probe_value" in called else None
+            calls = [read_call(text, tools) for text in find_calls(reply) if "probe_value" in text]
         except ValueError:
             return False
-        readable = calls in (None, [("probe_tool", {"x": "probe_value"})])
+        readable = (
+            calls == [("probe_tool", {"x": "probe_value"})] if "probe_value" in called else "<tool_call>" in asked
+        )
         return "probe_tool" in asked and "probe_result" in answered and readable

@@ -140,7 +140,7 @@ def is_cancellation(error: BaseException) -> bool:
 
 def _copy(messages: list[Message]) -> list[Message]:
     match json.loads(json.dumps(messages)):
-        case [_, *_] as copy if all(isinstance(one, dict) and {"role", "content"} <= one.keys() for one in copy):
+        case [_, *_] as copy if all(isinstance(one, dict) and "role" in one for one in copy):
             return copy
     raise TypeError(f"messages should be a list of dicts with a role and a content, not {messages!r:.200}")
 
