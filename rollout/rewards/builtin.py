@@ -11,8 +11,8 @@ _DIGITS = r"(?:\d{1,3}(?:(?:,|\{,\})\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+
 _NUMBER = re.compile(
     rf"(?:(?<![\w)])[-\u2212](?:\\?\$)?)?(?:\\[dt]?frac\{{\d+\}}\{{\d+\}}|(?:{_DIGITS})(?:/\d+|[eE][-+]?\d+)?)(?:\\?%)?"
 )
-_QUANTITY = re.compile(rf"(?:\\?\$|[€£])?({_NUMBER.pattern})(?: [A-Za-z]{{3,}}(?: [A-Za-z]+)*)?")
-_PROSE = re.compile(r"(?<![\\\w])[A-Za-z]{2,}(?: [A-Za-z]{2,}|(?: \d+)?:)")
+_QUANTITY = re.compile(rf"(?:\\?\$|[€£])?({_NUMBER.pattern})(?: [A-Za-z]{{3,}}(?: [A-Za-z]+)?)?")
+_PROSE = re.compile(r"(?<![\\\w])[A-Za-z]{2,}(?: [A-Za-z]{2,}|(?: \d+)?:)|^\W*[A-Za-z]{3,}\W*$")
 _BRACE = re.compile(r"\\boxed\s*\{|\\.|[{}]")
 
 
@@ -58,13 +58,15 @@ def _marked(text: str) -> str:
     if text[boxed] or "####" not in text:
         return text[boxed]
     rest = text.rpartition("####")[2].strip()
-    return _stated(rest.partition("\n")[0], rest)
+    return _stated(re.split(r"\n|<[/|]", rest)[0], rest)
 
 
 def _stated(line: str, whole: str) -> str:
-    """`line` if it is an expression or a quantity. If it is a sentence or heading, the last number of `whole`."""
+    """`line` if it is an expression or a quantity. If it is a sentence or heading, the last formula or number."""
     is_prose = _PROSE.search(re.sub(r"\\[a-z]+\{[^{}]*\}", "", line)) and not _QUANTITY.fullmatch(_bare(line))
-    return (is_prose and _last_number(whole)) or line
+    if not is_prose:
+        return line
+    return [_last_number(whole) or line, *re.findall(r"\$([^$]+)\$\.?$", line.strip())][-1]
 
 
 def _last_number(text: str) -> str:

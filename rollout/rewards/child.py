@@ -1,10 +1,11 @@
 """What runs inside a scorer process.
 
-The parent sends pickles: a `Setup`, then lists of `Request`. The process answers in lines of JSON:
+The parent sends pickles: a `Setup` and whether only async calls will come, then lists of `Request`. The process
+answers in lines of JSON:
 
     ["ready", [[is_trl, is_async], ...]]  or  ["failed", why]      once the functions are loaded
     ["running", id]                                                when an async call gets the event loop
-    ["done", id, [[reward, components, error], ...]]               one entry for each sample
+    ["done", id, [[reward, components, error], ...], seconds]      one entry for each sample
 """
 
 import asyncio
@@ -15,6 +16,7 @@ import random
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import chain
@@ -60,7 +62,8 @@ def _seed(seed: int) -> None:
 class _Server:
     def __init__(self, connection: socket.socket) -> None:
         self.connection, self.inbox = connection, connection.makefile("rb")
-        self.setup: Setup = pickle.load(self.inbox)
+        self.setup: Setup
+        self.setup, self.async_only = pickle.load(self.inbox)
         self.functions: list[Function] = []
 
     def serve(self) -> None:
@@ -70,7 +73,7 @@ class _Server:
         except InputError as error:
             self.send("failed", str(error))
             return
-        if "math" in self.setup.specs:
+        if "math" in self.setup.specs and not self.async_only:
             builtin.math("1/2", "x + 1")  # Its imports and first parse belong to start-up, not to a sample's time.
         self.send("ready", [(function.is_trl, function.is_async) for function in self.functions])
         # A process serves one kind. Sync functions run outside any event loop, as they may start their own.
@@ -95,18 +98,19 @@ class _Server:
         _seed(request.seed)
         return Call(self.functions[request.function], samples, request.step, self.setup.max_steps)
 
-    def finish(self, request: Request, scores: list[Score]) -> None:
-        self.send("done", request.id, [(score.reward, score.components, score.error) for score in scores])
+    def finish(self, request: Request, scores: list[Score], began: float) -> None:
+        plain = [(score.reward, score.components, score.error) for score in scores]
+        self.send("done", request.id, plain, time.monotonic() - began)
 
     def call_sync(self, request: Request) -> None:
-        call = self.begin(request)
+        began, call = time.monotonic(), self.begin(request)
         try:
             result = call.function.call(**call.arguments())
             # A plain decorator hides that the function under it is async.
             scores = call.scores(asyncio.run(result) if asyncio.iscoroutine(result) else result)
         except BaseException as error:
             scores = [Score(None, error=user_traceback(error))] * len(call.samples)
-        self.finish(request, scores)
+        self.finish(request, scores, began)
 
     async def serve_async(self, requests: Iterator[Request]) -> None:
         loop, hung_up = asyncio.get_running_loop(), asyncio.Event()
@@ -127,7 +131,7 @@ class _Server:
         await hung_up.wait()
 
     async def call_async(self, request: Request) -> None:
-        call, limit = self.begin(request), asyncio.timeout(self.setup.timeout)
+        began, call, limit = time.monotonic(), self.begin(request), asyncio.timeout(self.setup.timeout)
         try:
             async with limit:
                 scores = call.scores(await call.function.call(**call.arguments()))
@@ -135,7 +139,7 @@ class _Server:
             late = f"{call.function.spec} {TIMED_OUT.format(self.setup.timeout)}"
             scores = [Score(None, error=late if limit.expired() else user_traceback(error))] * len(call.samples)
         with suppress(ConnectionError):
-            self.finish(request, scores)
+            self.finish(request, scores, began)
 
 
 class _Turn:

@@ -36,7 +36,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Setup:
-    """What a scorer process needs of the config, so that it does not import pydantic."""
+    """What a scorer process needs to know, as plain values."""
 
     specs: list[str]
     code: Code

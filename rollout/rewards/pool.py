@@ -16,6 +16,7 @@ from collections import deque
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import accumulate, takewhile
 from typing import Any
 
 from rollout.records import Score
@@ -52,7 +53,7 @@ class _Job:
 class _Process:
     """A scorer process, in a process group that the terminal's Ctrl-C does not reach."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, async_only: bool) -> None:
         # The guard's input closes when this process dies, however it dies. It then ends the scorer, even one that
         # holds its GIL, and whatever the scorer started.
         self._guard = subprocess.Popen(
@@ -68,7 +69,7 @@ class _Process:
                 env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"},
             )
         self._socket.settimeout(_POLL)
-        self._outbox, self._inbox = bytearray(pickle.dumps(setup)), b""
+        self._outbox, self._inbox = bytearray(pickle.dumps((setup, async_only))), b""
 
     def exchange(self, requests: list[Request]) -> list[list[Any]]:
         """Send `requests` and return the messages that come within a moment. Raises EOFError if the process died."""
@@ -112,6 +113,8 @@ class Pool:
         self._queues: dict[bool, deque[_Job]] = {False: deque(), True: deque()}
         self._threads: list[threading.Thread] = []
         self._closed = False
+        self._seconds: dict[int, float] = {}
+        """Each function's slowest recent call."""
         # Processes for sync functions that may still be added, and whether one is starting.
         self._spare, self._growing = max(2, min(16, os.cpu_count() or 1)) - 1, False
         self._spawn(self._first)
@@ -145,10 +148,10 @@ class Pool:
                 thread.start()
                 self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
 
-    def _start(self) -> tuple[_Process, list[tuple[bool, bool]]]:
+    def _start(self, async_only: bool = False) -> tuple[_Process, list[tuple[bool, bool]]]:
         """A process that has loaded the functions, however long that takes, and their kinds."""
         try:
-            process = _Process(self._setup)
+            process = _Process(self._setup, async_only)
             while not (messages := process.exchange([])) and not self._closed:
                 pass
         except (OSError, EOFError) as error:
@@ -166,7 +169,7 @@ class Pool:
             self.kinds.set_exception(error)
             return
         self.kinds.set_result(kinds)
-        is_async, *other = {is_async for _, is_async in kinds}
+        is_async, *other = sorted({is_async for _, is_async in kinds})
         if other:
             self._spawn(self._keep, None, not is_async)
         self._keep(process, is_async)
@@ -175,7 +178,7 @@ class Pool:
         """Keep one process serving a queue until the pool closes."""
         while process or not self._closed:
             try:
-                self._feed(process or self._start()[0], is_async, idle_limit=None)
+                self._feed(process or self._start(is_async)[0], is_async, idle_limit=None)
             except RunError as error:
                 with self._changed:
                     self._changed.wait_for(lambda: self._queues[is_async] or self._closed)
@@ -198,18 +201,19 @@ class Pool:
         # An async call is cancelled by its own process at the time limit, so silence for longer means a blocked loop.
         limit = timeout + 1 if is_async else timeout
         sent: dict[int, _Job] = {}
-        running, batch, failure = -1, 1, ""
-        ready = began = heard = time.monotonic()
+        running, failure = -1, ""
+        ready = heard = time.monotonic()
         while not self._closed:
             if not sent:
                 with self._changed:
                     wanted = self._changed.wait_for(lambda: queue or self._closed, idle_limit)
                 if not wanted or process.process.poll() is not None:
                     break
-                began = heard = time.monotonic()
-            jobs = self._take(queue, self._max_concurrent - len(sent) if is_async else 0 if sent else batch)
+                heard = time.monotonic()
+            with self._changed:
+                room = self._max_concurrent - len(sent) if is_async else 0 if sent else self._batch_size()
+                jobs = self._take(queue, room)
             sent |= {job.request.id: job for job in jobs}
-            batch = len(jobs) or batch
             # Judged before the read, so that a pause of this thread is not taken for the function's.
             overdue = time.monotonic() - heard > limit
             try:
@@ -217,14 +221,14 @@ class Pool:
             except EOFError as error:
                 failure = f"ended its process: {error}"
                 break
-            now = time.monotonic()
-            for kind, running, *scores in messages:
+            for kind, running, *result in messages:
                 if kind == "done" and running in sent:
-                    sent.pop(running).finish([Score(*score) for score in scores[0]])
-                    heard, overdue = now, False
-            if not sent:
-                batch = max(1, int(batch * _BATCH_SECONDS / (now - began + 1e-6)))
-            elif overdue:
+                    job, (scores, seconds) = sent.pop(running), result
+                    function = job.request.function
+                    self._seconds[function] = max(seconds, 0.98 * self._seconds.get(function, 0))
+                    job.finish([Score(*score) for score in scores])
+                    heard, overdue = time.monotonic(), False
+            if sent and overdue:
                 failure = TIMED_OUT.format(timeout)
                 break
             if not is_async:
@@ -236,6 +240,10 @@ class Pool:
             queue.extendleft(reversed(sent.values()))
             self._changed.notify_all()
         process.end(grace=0 if failure else 1 if sent else 10)
+
+    def _batch_size(self) -> int:
+        spent = accumulate(self._seconds.get(job.request.function, _BATCH_SECONDS) for job in self._queues[False])
+        return max(1, len(list(takewhile(lambda seconds: seconds < _BATCH_SECONDS, spent))))
 
     def _grow(self, ready: float) -> None:
         with self._changed:
