@@ -14,7 +14,7 @@ class AgentConfig(Section):
     """Your async function that plays an episode, as my.py:name."""
     env: str | None = None
     """Your class with reset and step, as my.py:Name."""
-    tools: Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)] = []  # noqa: RUF012
+    tools: Annotated[list[str], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)] = []
     """Your functions that the model may call, each as my.py:name."""
     max_turns: int = Field(10, ge=1)
     """The most replies that the model gives in one trajectory."""
