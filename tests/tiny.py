@@ -9,6 +9,22 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 EOS = 1
+# Every kind for which trees are used, then some that fall back to plain rows.
+ARCHITECTURES = [
+    ("llama", {}),
+    ("llama", {"tie_word_embeddings": False}),
+    ("mistral", {"sliding_window": None}),
+    ("qwen2", {}),
+    ("qwen3", {}),
+    ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
+    ("smollm3", {"no_rope_layer_interval": 2}),
+    ("olmo2", {}),
+    ("gemma", {}),
+    ("gpt2", {}),
+    ("mistral", {"sliding_window": 4}),
+    ("gemma2", {"sliding_window": 4, "final_logit_softcapping": 2.0, "attn_logit_softcapping": None}),
+    ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+]
 
 
 def tokenizer(chat_template=CHATML):

@@ -7,7 +7,7 @@ from rollout.records import Completion, Sampling
 
 
 class Generator(Protocol):
-    """What every engine does. All calls come from one event loop."""
+    """What every engine does. It is built from an `EngineSetup` on any thread; all calls come from one event loop."""
 
     async def generate(self, token_ids: Sequence[int], sampling: Sampling) -> Completion:
         """Continue `token_ids` up to a stop id or `max_new_tokens`. Cancelling the call drops the request.
@@ -17,10 +17,14 @@ class Generator(Protocol):
         """
 
     async def update(self, version: int, files: Sequence[str]) -> None:
-        """Take new weights from local safetensors `files`; with none, only the version changes.
+        """Take new weights from local `files`: safetensors of the whole model, or an adapter and its config.
 
-        Unfinished requests go on under the new weights, and nothing that the old ones computed is used again.
+        With no files only the version changes. The files may be gone once this returns. Unfinished requests go on
+        under the new weights, and nothing that the old ones computed is used again.
         """
+
+    async def sleep(self) -> None:
+        """Free the device's memory for a trainer, until the next `update`. No request is running."""
 
     async def close(self) -> None:
         """Free the model and end any child process."""

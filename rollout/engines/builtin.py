@@ -1,0 +1,189 @@
+"""The builtin engine: continuous batching over a Hugging Face model's own modules."""
+
+import asyncio
+import random
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+from rollout.attention import why_no_tree
+from rollout.engines.config import EngineSetup
+from rollout.engines.decoders import Decoder, PaddedDecoder, TreeDecoder
+from rollout.engines.weights import Weights
+from rollout.loading import compute_dtype, device_for, load_model
+from rollout.records import Completion, Sampling
+
+
+@dataclass
+class Request:
+    prompt: Sequence[int]
+    sampling: Sampling
+    future: asyncio.Future[Completion]
+    random: random.Random
+    completion: Completion = field(default_factory=Completion)
+    slot: int = -1
+    """Requests with the same tokens and settings share one, until they draw different tokens."""
+
+
+class BuiltinEngine:
+    def __init__(self, setup: EngineSetup) -> None:
+        self._device = device = device_for(setup.gpus)
+        self._thread = ThreadPoolExecutor(1, "engine", torch.set_num_threads, (setup.threads,))
+        dtype = compute_dtype(setup.dtype, device)
+        self._model = model = load_model(setup.folder, dtype).to(device)
+        tree = why_no_tree(model.config) is None
+        self._decoder: Decoder = (TreeDecoder if tree else PaddedDecoder)(model, device)
+        pack = tree and device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available()
+        self._weights = Weights(model, pack)
+        self._max_batch, self._max_tokens = setup.config.max_batch, _cache_tokens(model, setup, dtype)
+        self._version = 0
+        self._waiting: deque[Request] = deque()
+        self._running: list[Request] = []
+        self._turn = asyncio.Lock()
+        self._serving: asyncio.Task[None] | None = None
+
+    async def generate(self, token_ids: Sequence[int], sampling: Sampling) -> Completion:
+        future = asyncio.get_running_loop().create_future()
+        self._waiting.append(Request(token_ids, sampling, future, random.Random(sampling.seed)))
+        if self._serving is None or self._serving.done():
+            self._serving = asyncio.create_task(self._serve())
+        return await future
+
+    async def update(self, version: int, files: Sequence[str]) -> None:
+        async with self._turn:
+            await self._compute(self._model.to, self._device)
+            if files:
+                self._decoder.clear()
+                self._waiting.extendleft(reversed(self._running))
+                self._running = []
+                await self._compute(self._weights.load, files)
+            self._version = version
+
+    async def sleep(self) -> None:
+        if self._device.type == "cuda":
+            async with self._turn:
+                await self._compute(self._model.to, "cpu")
+
+    async def close(self) -> None:
+        if self._serving:
+            self._serving.cancel()
+        await asyncio.to_thread(self._thread.shutdown)
+        del self._model, self._decoder, self._weights
+        torch.cuda.empty_cache()
+
+    async def _compute(self, function: Callable[..., Any], *args: Any) -> Any:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
+
+    async def _serve(self) -> None:
+        while self._waiting or self._running:
+            # Requests that were started together join together: a batch's rounding depends on who is in it.
+            seen = -1
+            while seen != len(self._waiting):
+                seen = len(self._waiting)
+                await asyncio.sleep(0)
+            async with self._turn:
+                self._running = [request for request in self._running if not request.future.done()]
+                joining = self._admit()
+                try:
+                    if self._running or joining:
+                        await self._compute(self._step, self._running, joining)
+                except Exception as error:
+                    for request in self._running + joining:
+                        if not request.future.done():
+                            request.future.set_exception(error)
+                self._running = [request for request in self._running + joining if not _finished(request)]
+                if not self._running:
+                    self._decoder.clear()
+
+    def _admit(self) -> list[Request]:
+        """Take waiting requests, in order, while the cache could hold them all at their longest."""
+        joining: list[Request] = []
+        longest = max((len(r.prompt) + r.sampling.max_new_tokens for r in self._running), default=0)
+        while self._waiting:
+            request, count = self._waiting[0], len(self._running) + len(joining) + 1
+            if not request.future.done():
+                longest = max(longest, len(request.prompt) + request.sampling.max_new_tokens)
+                if count > 1 and (count > self._max_batch or count * longest > self._max_tokens):
+                    break
+                joining.append(request)
+            self._waiting.popleft()
+        return joining
+
+    @torch.no_grad()
+    def _step(self, running: list[Request], joining: list[Request]) -> None:
+        branches: dict[tuple[int, int], list[Request]] = {}
+        for request in running:
+            branches.setdefault((request.slot, request.completion.token_ids[-1]), []).append(request)
+        fresh: dict[tuple[Any, ...], list[Request]] = {}
+        for request in joining:
+            key = (request.sampling.temperature, request.sampling.top_p, *request.prompt, *request.completion.token_ids)
+            fresh.setdefault(key, []).append(request)
+        order = _keep_slots(list(branches))
+        logits = self._decoder.step([p for p, _ in order], [t for _, t in order], [list(key[2:]) for key in fresh])
+        slots = [branches[key] for key in order] + list(fresh.values())
+        for slot, (requests, tokens, logprobs) in enumerate(zip(slots, *_sample(logits, slots), strict=True)):
+            for request, token, logprob in zip(requests, tokens, logprobs, strict=False):
+                request.slot = slot
+                request.completion.token_ids.append(token)
+                request.completion.logprobs.append(logprob)
+                request.completion.versions.append(self._version)
+
+
+def _finished(request: Request) -> bool:
+    """Whether `request` is over; if it has just ended, its caller is answered."""
+    if not request.future.done():
+        completion = request.completion
+        if completion.token_ids[-1] in request.sampling.stop_ids:
+            completion.finish_reason = "stop"
+        elif len(completion.token_ids) < request.sampling.max_new_tokens:
+            return False
+        request.future.set_result(completion)
+    return True
+
+
+def _keep_slots(branches: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Order (parent slot, token) pairs so that as many as possible stay in their parent's slot, and need no copy."""
+    staying = {branch[0]: branch for branch in reversed(branches)}
+    moving = iter(b for b in branches if b[0] >= len(branches) or staying[b[0]] != b)
+    return [staying.get(slot) or next(moving) for slot in range(len(branches))]
+
+
+def _sample(logits: Tensor, slots: list[list[Request]]) -> tuple[list[list[int]], list[list[float]]]:
+    """A token and its logprob for each request of each slot. Each request draws from its own generator."""
+    settings, width = [requests[0].sampling for requests in slots], max(map(len, slots))
+    logits = logits.float()
+    temperature = logits.new_tensor([s.temperature for s in settings])[:, None]
+    greedy = temperature == 0
+    if any(s.temperature not in (0, 1) for s in settings):
+        logits = logits / temperature.masked_fill(greedy, 1)
+    probabilities = logits.softmax(-1)
+    if any(s.top_p < 1 for s in settings):
+        top_p = logits.new_tensor([s.top_p if s.top_p < 1 and s.temperature else 2 for s in settings])[:, None]
+        ranked, order = probabilities.sort(descending=True)
+        probabilities.scatter_(1, order, ranked.masked_fill(ranked.cumsum(-1) - ranked >= top_p, 0))
+    cumulative = probabilities.cumsum(-1)
+    total = cumulative[:, -1:]
+    if not total.isfinite().all():
+        raise FloatingPointError("the model's logits are not finite")
+    # In (0, 1], so that the search can end only on a token with some probability.
+    draws = [[1 - r.random.random() for r in requests] + [1] * (width - len(requests)) for requests in slots]
+    tokens = torch.searchsorted(cumulative, logits.new_tensor(draws) * total)
+    if greedy.any():
+        tokens = torch.where(greedy, logits.argmax(-1, keepdim=True), tokens)
+    return tokens.tolist(), (probabilities.gather(1, tokens) / total).log().tolist()
+
+
+def _cache_tokens(model: Any, setup: EngineSetup, dtype: torch.dtype) -> int:
+    """How many tokens' keys and values fit. Half the share is left for the weights, and for the cache to grow."""
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    token = 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * width
+    memory = torch.cuda.get_device_properties(0).total_memory if setup.gpus else psutil.virtual_memory().total
+    return int(memory * setup.memory_share / 2 / (token * dtype.itemsize))

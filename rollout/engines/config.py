@@ -1,0 +1,41 @@
+"""The settings of a generator."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import Field
+
+from rollout.section import Section
+
+ADAPTER = "adapter_model.safetensors"
+"""Weights in a file of this name are a LoRA adapter, in peft's layout, with adapter_config.json beside it."""
+
+
+class EngineConfig(Section):
+    engine: Literal["auto", "builtin", "vllm"] = "auto"
+    """What generates. auto is vllm on a GPU where it is installed, and builtin elsewhere."""
+    tensor_parallel: int = Field(1, ge=1)
+    """How many GPUs one vllm generator spans."""
+    memory_share: float | None = Field(None, gt=0, le=1)
+    """The share of its device's memory that a generator may fill. By default 0.8 of a GPU's, and 0.2 of a CPU's."""
+    max_batch: int = Field(256, ge=1)
+    """The most sequences that one generator decodes at once."""
+
+
+@dataclass(frozen=True)
+class EngineSetup:
+    """All that an engine is built from."""
+
+    config: EngineConfig
+    folder: str
+    """A local Hugging Face folder with the weights of version 0."""
+    dtype: str = "auto"
+    lora_rank: int = 0
+    threads: int = 1
+    gpus: tuple[str, ...] = ()
+    shared: bool = False
+    """Whether a trainer rank takes turns with this engine on its device."""
+
+    @property
+    def memory_share(self) -> float:
+        return self.config.memory_share or (0.8 if self.gpus else 0.2)

@@ -1,0 +1,74 @@
+"""Token sequences as prefix trees, in which each distinct prefix is one node."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Forest:
+    """Nodes in depth-first order. Node i attends to node j exactly when j <= i < end[j]."""
+
+    tokens: np.ndarray
+    depth: np.ndarray
+    end: np.ndarray
+    """The index just past each node's subtree."""
+    paths: list[np.ndarray]
+    """For each sequence, in the order given, the node of each of its tokens."""
+
+    @classmethod
+    def of(cls, sequences: Sequence[np.ndarray]) -> "Forest":
+        order, shared = _sorted(sequences)
+        size = sum(map(len, sequences)) - sum(shared)
+        tokens, depth, end = np.empty((3, size), dtype=np.int64)
+        paths = [tokens[:0]] * len(sequences)
+        path, start = tokens[:0], 0
+        for index, common in zip(order, shared, strict=True):
+            sequence = sequences[index]
+            stop = start + len(sequence) - common
+            tokens[start:stop], depth[start:stop] = sequence[common:], np.arange(common, len(sequence))
+            paths[index] = path = np.concatenate([path[:common], np.arange(start, stop)])
+            end[path] = start = stop
+        return cls(tokens, depth, end, paths)
+
+
+def pack(sequences: Sequence[np.ndarray], budget: int, multiple: int = 1, share: bool = True) -> list[list[int]]:
+    """Cut `sequences` into the fewest packs of at most `budget` nodes, as even as can be. A longer one goes alone.
+
+    The number of packs is a multiple of `multiple`, so some may be empty. Without `share`, a pack is padded rows.
+    """
+    lengths = [len(sequence) for sequence in sequences]
+    order, shared = _sorted(sequences) if share else (sorted(range(len(lengths)), key=lengths.__getitem__), [])
+
+    def cut(limit: int) -> list[list[int]]:
+        packs: list[list[int]] = []
+        size = 0
+        for place, index in enumerate(order):
+            if packs:
+                size = size + lengths[index] - shared[place] if share else lengths[index] * (len(packs[-1]) + 1)
+            if not packs or size > limit:
+                packs.append([])
+                size = lengths[index]
+            packs[-1].append(index)
+        return packs
+
+    count = -(-len(cut(budget)) // multiple) * multiple
+    low, high = 1, budget
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if len(cut(middle)) <= count else (middle + 1, high)
+    packs = cut(high)
+    return packs + [[] for _ in range(count - len(packs))]
+
+
+def _sorted(sequences: Sequence[np.ndarray]) -> tuple[list[int], list[int]]:
+    """An order in which common prefixes are adjacent, and how much each sequence shares with the one before."""
+    order = sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">i4").tobytes())
+    shared = [0] * bool(order)
+    for before, after in pairwise(sequences[index] for index in order):
+        length = min(len(before), len(after))
+        differences = np.flatnonzero(before[:length] != after[:length])
+        shared.append(int(differences[0]) if len(differences) else length)
+    return order, shared

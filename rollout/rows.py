@@ -1,0 +1,84 @@
+"""Episodes as rows of the trajectories table."""
+
+import json
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from rollout.records import Prompt, Rollout, Sampling, Score
+from rollout.rewards.scorer import Sample
+from storage.groups import group_id
+
+
+@dataclass
+class Episode:
+    prompt: Prompt
+    sample: int
+    sampling: Sampling
+    rollout: Rollout
+    score: Score
+    started: float
+    generate_seconds: float
+    score_seconds: float = 0.0
+
+
+def sample_of(prompt: Prompt, rollout: Rollout) -> Sample:
+    """What reward functions see of an episode: its last segment."""
+    last = rollout.segments[-1]
+    sampled = [token for token, version in zip(last.token_ids, last.versions, strict=True) if version >= 0]
+    return Sample(prompt, last.completion, sampled, last.messages, last.finish_reason, rollout.reward)
+
+
+def score_columns(score: Score, pass_threshold: float) -> dict[str, Any]:
+    passed = None if score.reward is None else score.reward >= pass_threshold
+    return {"reward": score.reward, "passed": passed, "components": score.components, "error": score.error}
+
+
+def to_rows(episode: Episode, prefix: str, place: dict[str, Any], pass_threshold: float) -> list[dict[str, Any]]:
+    """One row for each segment. `place` holds the run, split, epoch and position."""
+    prompt, sampling, group = episode.prompt, episode.sampling, group_id(prefix, place["position"])
+    shared = place | score_columns(episode.score, pass_threshold)
+    shared |= {
+        "group_id": group,
+        "episode_id": f"{group}-{episode.sample}",
+        "sample": episode.sample,
+        "prompt_id": prompt.id,
+        "dataset": prompt.dataset,
+        "answer": prompt.answer if isinstance(prompt.answer, str | None) else _json(prompt.answer),
+        "row": _json(prompt.row),
+        "task": _json({"messages": prompt.messages, "answer": prompt.answer, "is_text": prompt.is_text}),
+        "error": episode.rollout.error or episode.score.error,
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "max_new_tokens": sampling.max_new_tokens,
+        "seed": sampling.seed,
+        "started_at": datetime.fromtimestamp(episode.started, UTC),
+        "generate_seconds": episode.generate_seconds,
+        "score_seconds": episode.score_seconds,
+    }
+    rows = []
+    for number, segment in enumerate(episode.rollout.segments):
+        mask = segment.loss_mask
+        versions = [version for version in segment.versions if version >= 0]
+        own = {
+            "trajectory_id": f"{shared['episode_id']}-{number}",
+            "segment": number,
+            "prompt": segment.prompt,
+            "completion": segment.completion,
+            "messages": _json(segment.messages),
+            "finish_reason": segment.finish_reason,
+            "min_version": min(versions, default=None),
+            "max_version": max(versions, default=None),
+            "prompt_tokens": mask.index(True) if versions else len(mask),
+            "completion_tokens": len(versions),
+            "token_ids": segment.token_ids,
+            "loss_mask": mask,
+            "logprobs": segment.logprobs,
+            "versions": segment.versions,
+        }
+        rows.append(shared | own)
+    return rows
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

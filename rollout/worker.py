@@ -1,0 +1,178 @@
+"""A generator's worker: it plays episodes, scores them, and writes them to the store."""
+
+import asyncio
+import importlib.util
+import random
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from rollout.agents.config import AgentConfig
+from rollout.agents.episodes import Episodes
+from rollout.chat import Chat
+from rollout.code import Code
+from rollout.engines import Generator
+from rollout.engines.config import EngineConfig, EngineSetup
+from rollout.records import Prompt, Rollout, Sampling, Score, derive_seed
+from rollout.rewards.config import RewardConfig
+from rollout.rewards.scorer import Scorer
+from rollout.rows import Episode, sample_of, to_rows
+from storage import tables
+from storage.errors import InputError
+from storage.events import Missing, Part
+from storage.folder import Folder
+from storage.groups import Group, summarise
+from storage.models import model_folder
+
+ERROR_LENGTH = 4000
+
+
+@dataclass(frozen=True)
+class WorkerSetup:
+    """What every generator of a run is built from."""
+
+    model: str
+    revision: str | None
+    dtype: str
+    lora_rank: int
+    chat_template: str | None
+    chat_template_args: dict[str, object]
+    engine: EngineConfig
+    agent: AgentConfig
+    reward: RewardConfig
+    code: Code
+    seed: int
+    max_new_tokens: int
+    steps: int
+
+
+@dataclass(frozen=True)
+class Draw:
+    """A prompt at its place in a stream of prompts."""
+
+    position: int
+    epoch: int
+    prompt: Prompt
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Groups to sample together and write as one file."""
+
+    folder: Folder
+    path: str
+    run_id: str
+    prefix: str
+    """What the groups' ids begin with."""
+    split: str
+    version: int
+    sampling: Sampling
+    group_size: int
+    draws: list[Draw]
+
+
+@dataclass(frozen=True)
+class Written:
+    """A batch's file, which is not yet committed, and its summary."""
+
+    part: Part
+    groups: list[Group]
+
+
+class RolloutWorker:
+    def __init__(self, setup: WorkerSetup, threads: int, gpus: tuple[str, ...], shared: bool) -> None:
+        random.seed(setup.seed)
+        np.random.seed(setup.seed % 2**32)
+        self._setup = setup
+        self._scorer = Scorer(
+            setup.reward, setup.code, seed=setup.seed, max_new_tokens=setup.max_new_tokens, max_steps=setup.steps
+        )
+        folder = str(model_folder(setup.model, setup.revision))
+        chat = Chat.load(folder, setup.chat_template, setup.chat_template_args)
+        self._episodes = Episodes(setup.agent, chat, setup.code)
+        self.engine = self.build_engine(
+            EngineSetup(setup.engine, folder, setup.dtype, setup.lora_rank, threads, gpus, shared)
+        )
+        self._scoring: dict[str, asyncio.Future[list[list[Episode]]]] = {}
+
+    def build_engine(self, setup: EngineSetup) -> Generator:
+        name, installed = setup.config.engine, importlib.util.find_spec("vllm") is not None
+        if name == "vllm" and not installed:
+            raise InputError("rollout.engine=vllm, and vLLM is not installed on this worker: install rollbook[vllm]")
+        if name == "vllm" or (name == "auto" and installed and setup.gpus):
+            from rollout.engines.vllm import VllmEngine
+
+            return VllmEngine(setup)
+        if setup.config.tensor_parallel > 1:
+            raise InputError("rollout.tensor_parallel needs the vllm engine: install rollbook[vllm]")
+        from rollout.engines.builtin import BuiltinEngine
+
+        return BuiltinEngine(setup)
+
+    async def generate(self, batch: Batch) -> None:
+        """Play every episode. Each group's scoring begins as soon as it is complete; `score` waits for that."""
+        playing = [
+            asyncio.gather(*(self._play(batch, draw, sample) for sample in range(batch.group_size)))
+            for draw in batch.draws
+        ]
+        scoring = asyncio.gather(*(self._score(group, batch.version) for group in playing))
+        try:
+            await asyncio.gather(*playing)
+        except BaseException:
+            scoring.cancel()
+            raise
+        self._scoring[batch.path] = scoring
+
+    async def score(self, batch: Batch) -> Written:
+        return await asyncio.to_thread(self._write, batch, await self._scoring.pop(batch.path))
+
+    async def evaluate(self, batch: Batch) -> Written:
+        await self.generate(batch)
+        return await self.score(batch)
+
+    async def update(self, version: int, folder: Folder, paths: Sequence[str]) -> None:
+        """Give the engine the weights at `paths` in the run."""
+        copies = folder.local(paths)
+        files = await asyncio.to_thread(copies.__enter__)
+        try:
+            await self.engine.update(version, files)
+        finally:
+            copies.__exit__(None, None, None)
+
+    async def sleep(self) -> None:
+        await self.engine.sleep()
+
+    async def close(self) -> None:
+        await asyncio.gather(self._scorer.close(), self.engine.close())
+
+    async def _play(self, batch: Batch, draw: Draw, sample: int) -> Episode:
+        seed = derive_seed(self._setup.seed, batch.split, draw.prompt.id, draw.position, sample)
+        sampling, started = replace(batch.sampling, seed=seed), time.time()
+        rollout: Rollout = await self._episodes.run(draw.prompt, self.engine, sampling)
+        return Episode(draw.prompt, sample, sampling, rollout, Score(None), started, time.time() - started)
+
+    async def _score(self, playing: asyncio.Future[list[Episode]], version: int) -> list[Episode]:
+        episodes = await playing
+        scorable = [episode for episode in episodes if episode.rollout.segments and not episode.rollout.error]
+        started = time.time()
+        scores = await self._scorer.score([sample_of(episode.prompt, episode.rollout) for episode in scorable], version)
+        for episode, score in zip(scorable, scores, strict=True):
+            episode.score, episode.score_seconds = score, time.time() - started
+        return episodes
+
+    def _write(self, batch: Batch, groups: list[list[Episode]]) -> Written:
+        rows, missing = [], []
+        for draw, episodes in zip(batch.draws, groups, strict=True):
+            place = {"run_id": batch.run_id, "split": batch.split, "epoch": draw.epoch, "position": draw.position}
+            for episode in episodes:
+                rows += to_rows(episode, batch.prefix, place, self._setup.reward.pass_threshold)
+                if not episode.rollout.segments:
+                    error = episode.rollout.error and episode.rollout.error[-ERROR_LENGTH:]
+                    missing.append(Missing(draw.position, draw.prompt.id, draw.prompt.dataset, error))
+        table = pa.Table.from_pylist(rows, tables.TRAJECTORIES)
+        file = tables.write(batch.folder, batch.path, table)
+        part = Part(file=file, rows=len(rows), positions=[draw.position for draw in batch.draws], missing=missing)
+        return Written(part, summarise(part, table, batch.prefix))

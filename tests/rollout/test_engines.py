@@ -1,0 +1,195 @@
+"""The generator contract, which every engine must meet."""
+
+import asyncio
+import importlib.util
+import json
+import math
+import os
+from collections import Counter
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from rollout.engines.builtin import BuiltinEngine
+from rollout.engines.config import ADAPTER, EngineConfig, EngineSetup
+from rollout.records import Sampling
+from tests import tiny
+
+PROMPTS = [[0, 5, 6, 7, 8], [0, 5, 6, 9], [0, 5, 6, 7, 8], list(range(2, 200))]
+
+
+def build(name, folder, lora_rank=0, **config):
+    setup = EngineSetup(EngineConfig(engine=name, **config), folder, "float32", lora_rank)
+    if name == "builtin":
+        return BuiltinEngine(setup)
+    if not importlib.util.find_spec("vllm"):
+        pytest.skip("vLLM is not installed here; `make test-vllm` runs this")
+    from rollout.engines.vllm import VllmEngine
+
+    return VllmEngine(setup)
+
+
+def weights_of(net, folder):
+    path = os.path.join(folder, "model.safetensors")
+    save_file({name: parameter.detach().clone() for name, parameter in net.named_parameters()}, path)
+    return [path]
+
+
+def error(net, prompt, completion, temperature=1.0, keep=slice(None)):
+    expected = tiny.logprobs(net, prompt + completion.token_ids, temperature)[len(prompt) - 1 :]
+    return (expected - torch.tensor(completion.logprobs))[keep].abs().max().item()
+
+
+async def together(engine, prompts, **sampling):
+    return await asyncio.gather(*(engine.generate(p, Sampling(seed=n, **sampling)) for n, p in enumerate(prompts)))
+
+
+@pytest.fixture(scope="module")
+def run():
+    with asyncio.Runner() as runner:
+        yield runner.run
+
+
+@pytest.fixture(scope="module", params=["builtin", "vllm"])
+def name(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def shared_engine(name, run, tmp_path_factory):
+    engine = build(name, tiny.save(tmp_path_factory.mktemp("model")))
+    yield engine
+    run(engine.close())
+
+
+@pytest.fixture
+def engine(shared_engine, run, tmp_path_factory):
+    run(shared_engine.update(0, weights_of(tiny.model(), tmp_path_factory.mktemp("weights"))))
+    return shared_engine
+
+
+def test_logprobs_match_a_plain_forward_pass(engine, run):
+    for prompt, completion in zip(PROMPTS, run(together(engine, PROMPTS, max_new_tokens=80, temperature=0.6))):
+        assert (len(completion.token_ids), completion.finish_reason) == (80, "length")
+        assert completion.versions == [0] * 80
+        assert error(tiny.model(), prompt, completion, 0.6) < 2e-4
+
+
+def test_greedy_takes_the_likeliest_token(engine, run):
+    completion = run(engine.generate(PROMPTS[0], Sampling(8, temperature=0)))
+    logits = tiny.model()(torch.tensor([PROMPTS[0] + completion.token_ids])).logits[0, 4:-1]
+    assert completion.token_ids == logits.argmax(-1).tolist()
+    assert error(tiny.model(), PROMPTS[0], completion) < 2e-4
+
+
+def test_a_seed_decides_the_sample(engine, run):
+    first, again, other = (run(engine.generate(PROMPTS[0], Sampling(12, seed=seed))) for seed in (2**62, 2**62, 4))
+    assert first.token_ids == again.token_ids != other.token_ids
+
+
+def test_only_the_given_stop_ids_stop_and_the_stop_token_is_kept(engine, run):
+    free = run(engine.generate(PROMPTS[0], Sampling(12, seed=1))).token_ids
+    stopped = run(engine.generate(PROMPTS[0], Sampling(12, seed=1, stop_ids=frozenset({free[5]}))))
+    assert (stopped.token_ids, stopped.finish_reason) == (free[: free.index(free[5]) + 1], "stop")
+    hot = run(together(engine, [PROMPTS[0]] * 16, max_new_tokens=100, temperature=50))
+    assert any(tiny.EOS in completion.token_ids[:-1] for completion in hot)
+
+
+def test_top_p_samples_the_nucleus_in_proportion(engine, run):
+    ranked, order = (tiny.model()(torch.tensor([PROMPTS[0]])).logits[0, -1] / 0.3).softmax(-1).sort(descending=True)
+    keep = ranked.cumsum(0) - ranked < 0.6
+    nucleus = dict(zip(order[keep].tolist(), (ranked[keep] / ranked[keep].sum()).tolist()))
+    drawn = run(together(engine, [PROMPTS[0]] * 400, max_new_tokens=1, temperature=0.3, top_p=0.6))
+    counts = Counter(completion.token_ids[0] for completion in drawn)
+    assert len(nucleus) > 1
+    assert {token: count / 400 for token, count in counts.items()} == pytest.approx(nucleus, abs=0.08)
+    for completion in drawn:
+        assert completion.logprobs[0] == pytest.approx(math.log(nucleus[completion.token_ids[0]]), abs=2e-4)
+
+
+def test_no_cache_outlives_a_large_update(engine, run, tmp_path):
+    run(together(engine, PROMPTS, max_new_tokens=4))
+    new = tiny.model(seed=1)
+    run(engine.update(7, weights_of(new, tmp_path)))
+    for prompt, completion in zip(PROMPTS, run(together(engine, PROMPTS, max_new_tokens=6))):
+        assert completion.versions == [7] * 6
+        assert error(new, prompt, completion) < 2e-4 < error(tiny.model(), prompt, completion)
+
+
+def test_a_request_goes_on_under_weights_that_arrive_in_its_middle(engine, run, tmp_path):
+    old, new = tiny.model(), tiny.model(seed=1)
+    files = weights_of(new, tmp_path)
+
+    async def scenario():
+        long = asyncio.ensure_future(together(engine, PROMPTS, max_new_tokens=300))
+        await engine.generate(PROMPTS[0], Sampling(20))
+        await engine.update(1, files)
+        return await long
+
+    for prompt, completion in zip(PROMPTS, run(scenario())):
+        cut = completion.versions.count(0)
+        assert 0 < cut < 300
+        assert completion.versions == [0] * cut + [1] * (300 - cut)
+        assert error(old, prompt, completion, keep=slice(cut)) < 2e-4
+        assert error(new, prompt, completion, keep=slice(cut, None)) < 2e-4
+
+
+def test_an_update_with_no_files_moves_the_version_and_wakes_the_engine(engine, run):
+    run(engine.sleep())
+    run(engine.update(3, []))
+    completion = run(engine.generate(PROMPTS[0], Sampling(3)))
+    assert completion.versions == [3, 3, 3]
+    assert error(tiny.model(), PROMPTS[0], completion) < 2e-4
+
+
+def test_requests_join_and_leave_a_running_batch(engine, run):
+    async def scenario():
+        tasks = []
+        for number in range(8):
+            tasks.append(asyncio.ensure_future(engine.generate(PROMPTS[number % 4], Sampling(90 - 9 * number))))
+            await engine.generate(PROMPTS[1], Sampling(2))
+        tasks[1].cancel()
+        return await asyncio.gather(*tasks, return_exceptions=True)
+
+    results = run(scenario())
+    assert isinstance(results[1], asyncio.CancelledError)
+    for number in (0, *range(2, 8)):
+        assert error(tiny.model(), PROMPTS[number % 4], results[number]) < 2e-4
+
+
+def test_each_adapter_replaces_the_last(name, run, tmp_path):
+    import peft
+
+    engine = build(name, tiny.save(tmp_path / "model"), lora_rank=8)
+    try:
+        for version in (1, 2):
+            settings = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", init_lora_weights=False)
+            net = tiny.model()
+            torch.manual_seed(version)
+            net = peft.get_peft_model(net, settings).eval()
+            net.save_pretrained(folder := tmp_path / str(version))
+            assert json.loads((folder / "adapter_config.json").read_text())["r"] == 8
+            run(engine.update(version, [str(folder / ADAPTER), str(folder / "adapter_config.json")]))
+            (folder / ADAPTER).unlink()
+            completion = run(engine.generate(PROMPTS[3], Sampling(6)))
+            assert error(net, PROMPTS[3], completion) < 2e-4 < error(tiny.model(), PROMPTS[3], completion)
+    finally:
+        run(engine.close())
+
+
+@pytest.mark.parametrize(("kind", "changes"), tiny.ARCHITECTURES)
+def test_builtin_is_exact_for(kind, changes, run, tmp_path):
+    engine = build("builtin", tiny.save(tmp_path / "model", kind, **changes), max_batch=3)
+    new = tiny.model(kind, seed=1, **changes)
+    run(engine.update(1, weights_of(new, tmp_path)))
+    for prompt, completion in zip(PROMPTS, run(together(engine, PROMPTS, max_new_tokens=12, temperature=0.6))):
+        assert error(new, prompt, completion, 0.6) < 2e-4
+    run(engine.close())
+
+
+def test_builtin_computes_each_distinct_prompt_token_once(run, tmp_path):
+    engine, computed = build("builtin", tiny.save(tmp_path)), []
+    engine._model.get_input_embeddings().register_forward_hook(lambda _, ids, out: computed.append(ids[0].numel()))
+    run(together(engine, PROMPTS[:3] * 8, max_new_tokens=2, temperature=0))
+    assert computed == [6, 2]
