@@ -5,6 +5,7 @@ answers in lines of JSON:
 
     ["ready", [[is_trl, is_async], ...]]  or  ["failed", why]      once the functions are loaded
     ["running", id]                                                when an async call gets the event loop
+    ["unwritten", id, why]                                         if a call's dumps have failed
     ["done", id, [[reward, components, error], ...], seconds]      one entry for each sample
 """
 
@@ -28,7 +29,8 @@ from rollout.code import user_traceback
 from rollout.records import Score
 from rollout.rewards import builtin
 from rollout.rewards.functions import Call, Function, Setup
-from storage.errors import InputError
+from storage import dumping
+from storage.errors import InputError, RunError
 
 TIMED_OUT = "was stopped after {:g} s (reward.timeout)"
 _CALL: contextvars.ContextVar["_Turn"] = contextvars.ContextVar("call")
@@ -41,6 +43,8 @@ class Request(NamedTuple):
     """Pickled one by one, so that a call that changes its arguments changes no other call's."""
     seed: int
     step: int
+    tags: dumping.Tags | None = None
+    """For what the call dumps; None if dumps are off."""
 
 
 def main(descriptor: int) -> None:
@@ -96,7 +100,16 @@ class _Server:
     def begin(self, request: Request) -> Call:
         samples = [pickle.loads(sample) for sample in request.samples]
         _seed(request.seed)
+        dumping.use(request.tags or dumping.current()._replace(url=None))
         return Call(self.functions[request.function], samples, request.step, self.setup.max_steps)
+
+    def flush(self, request: Request) -> None:
+        """Write a call's dumps before its answer, since the process may be killed at any later call."""
+        try:
+            dumping.flush()
+        except RunError as error:
+            with suppress(ConnectionError):
+                self.send("unwritten", request.id, str(error))
 
     def finish(self, request: Request, scores: list[Score], began: float) -> None:
         plain = [(score.reward, score.components, score.error) for score in scores]
@@ -110,6 +123,7 @@ class _Server:
             scores = call.scores(asyncio.run(result) if asyncio.iscoroutine(result) else result)
         except BaseException as error:
             scores = [Score(None, error=user_traceback(error))] * len(call.samples)
+        self.flush(request)
         self.finish(request, scores, began)
 
     async def serve_async(self, requests: Iterator[Request]) -> None:
@@ -138,6 +152,7 @@ class _Server:
         except BaseException as error:
             late = f"{call.function.spec} {TIMED_OUT.format(self.setup.timeout)}"
             scores = [Score(None, error=late if limit.expired() else user_traceback(error))] * len(call.samples)
+        self.flush(request)
         with suppress(ConnectionError):
             self.finish(request, scores, began)
 

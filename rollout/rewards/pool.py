@@ -22,6 +22,7 @@ from typing import Any
 from rollout.records import Score
 from rollout.rewards.child import TIMED_OUT, Request
 from rollout.rewards.functions import Setup
+from storage import dumping
 from storage.errors import RunError
 
 _POLL = 0.02
@@ -122,10 +123,15 @@ class Pool:
     def submit(self, requests: list[Request]) -> Future[list[Score]]:
         """The scores of all the requests' samples, in order. `kinds` must be known."""
         kinds, group, done = self.kinds.result(), dict.fromkeys(each.id for each in requests), Future[list[Score]]()
+        tags = dumping.current()
         with self._changed:
             if self._closed:
                 raise RunError("the scorer is closed")
-            for request in requests:
+            for number, request in enumerate(requests):
+                if tags.url:
+                    # Dumps are filed by the call's place in its group, so it is of no account which process runs it.
+                    own = tags._replace(role=f"{tags.role}-reward", rank=f"{tags.rank}.{number}")
+                    request = request._replace(tags=own)
                 _, is_async = kinds[request.function]
                 self._queues[is_async].append(_Job(request, group, done))
             self._changed.notify_all()
@@ -222,6 +228,8 @@ class Pool:
                 failure = f"ended its process: {error}"
                 break
             for kind, running, *result in messages:
+                if kind == "unwritten":
+                    dumping.report(*result)
                 if kind == "done" and running in sent:
                     job, (scores, seconds) = sent.pop(running), result
                     function = job.request.function
