@@ -66,7 +66,9 @@ def copy(name: str, value: Any, keys: tuple[str, ...] = ()) -> Iterator[Leaf]:
         raise InputError(f"cannot dump {where!r}, a {type(value).__name__}: give tensors, arrays, scalars or strings")
     else:
         # A type that another package has added to NumPy, as JAX's bfloat16 is, is a narrow number.
-        yield Leaf(keys, data.astype(np.float32) if data.dtype.isbuiltin == 2 else data, data.dtype.name)
+        # The view is for `longlong`, which Zarr does not know to be int64.
+        plain = data.astype(np.float32) if data.dtype.isbuiltin == 2 else data.view(data.dtype.str)
+        yield Leaf(keys, plain, data.dtype.name)
 
 
 def _is_flat(items: list[Any] | tuple[Any, ...]) -> bool:
@@ -159,6 +161,10 @@ def _escape(name: str) -> str:
     return re.sub(r"^(\.|_(?=_)|z(?=arr\.json$))", lambda match: f"%{ord(match[0]):X}", quote(name, safe=" ")) or "%"
 
 
+def _unescape(path: str) -> str:
+    return "/".join("" if part == "%" else unquote(part) for part in path.split("/"))
+
+
 def _join(home: str, *keys: str, leaf: str = "") -> str:
     return "/".join([home, *map(_escape, keys), leaf]).rstrip("/")
 
@@ -214,7 +220,7 @@ def find(folder: Folder) -> dict[str, Dumped]:
     def load(node: re.Match[str]) -> Dumped | None:
         step, role, rank, name, repeat, keys = node.groups()
         path, meta = node[0].rpartition("/")[0], folder.get(node[0]) or b""
-        place = folder, path, int(step), unquote(role), unquote(rank), unquote(name + keys), int(repeat)
+        place = folder, path, int(step), unquote(role), unquote(rank), _unescape(name + keys), int(repeat)
         try:
             parsed = json.loads(meta)
             about = parsed["attributes"]

@@ -1,0 +1,113 @@
+"""Where two runs, or two folders of dumps, first part."""
+
+import itertools
+import math
+import os
+from collections.abc import Iterator
+from functools import partial
+from pathlib import PurePath
+from typing import Any
+
+import dask
+from dask.system import CPU_COUNT
+
+from storage import dumps
+from storage.comparison import arrays, steps
+from storage.comparison.arrays import Job
+from storage.comparison.result import Comparison, Place, Tensor, merge
+from storage.comparison.values import Tolerance, exact, lacking
+from storage.dumping import IN_RUN
+from storage.errors import InputError
+from storage.folder import Folder
+from storage.history import RECORD, History, read_record
+from storage.run import Run
+
+__all__ = ["Comparison", "compare"]
+
+Source = str | os.PathLike[str] | Run
+# Memory grows with the threads, each of which holds two chunks, and with the tasks in one graph.
+THREADS, GRAPH_TASKS = 8, 2048
+
+
+def compare(a: Source, b: Source, *, atol: float = 0.0, rtol: float = 0.0) -> Comparison:
+    """Compare two runs or dump folders, on the current Dask client if there is one.
+
+    Floats agree if `|a - b| <= atol + rtol * max(|a|, |b|)`.
+
+        result = storage.compare("runs/before", "runs/after")
+        assert result, result.first
+    """
+    for name, value in (("atol", atol), ("rtol", rtol)):
+        if not 0 <= value < math.inf:
+            raise InputError(f"{name} must be a finite number, 0 or more, not {value}")
+    (path_a, run_a, dumps_a), (path_b, run_b, dumps_b) = _open(a), _open(b)
+    tolerance, config, notes = Tolerance(atol, rtol), {}, list[str]()
+    work = arrays.dump_jobs(dumps_a, dumps_b, tolerance)
+    if run_a and run_b:
+        first, second = _config(run_a), _config(run_b)
+        config = {key: (first.get(key), second.get(key)) for key in first | second if first.get(key) != second.get(key)}
+        config |= {key: _changed_line(*config[key]) for key in config if key.startswith("code ")}
+        work = itertools.chain(_run_jobs(run_a, run_b, tolerance, notes), work)
+    elif run_a or run_b:
+        notes.append(f"all but the dumps: only {'a' if run_a else 'b'} is a run")
+    found: list[Tensor] = []
+    while batch := list(itertools.islice(work, GRAPH_TASKS)):
+        tasks = [dask.delayed(item, pure=False)() for item in batch if callable(item)]
+        results = iter(dask.compute(*tasks, num_workers=min(THREADS, CPU_COUNT)))
+        found = merge(itertools.chain(found, *(next(results) if callable(item) else [item] for item in batch)))
+    return Comparison(path_a, path_b, config, found, notes)
+
+
+def _open(source: Source) -> tuple[str, History | None, dict[str, dumps.Dumped]]:
+    folder = Folder(source.path if isinstance(source, Run) else source)
+    if read_record(folder):
+        return folder.url, History(folder), dumps.find(Folder(f"{folder.url}/{IN_RUN}"))
+    if folder.get(dumps.META) is None or not (found := dumps.find(folder)):
+        raise InputError(f"{folder.url} is neither a run directory (it has no {RECORD}) nor a folder of dumps")
+    return folder.url, None, found
+
+
+def _config(run: History) -> dict[str, Any]:
+    """Settings by dotted key, the versions of packages, and the user's code by file name."""
+
+    def flatten(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, dict):
+            for name, item in value.items():
+                yield from flatten(f"{key}.{name}" if key else name, item)
+        elif key != "run.dir":
+            yield key, value
+
+    packages = {f"package {name}": version for name, version in run.origin.packages.items()}
+    code = {f"code {PurePath(path).name}": text for path, text in run.origin.code.items()}
+    return dict(flatten("", run.origin.config)) | packages | code
+
+
+def _changed_line(a: str | None, b: str | None) -> tuple[str | None, str | None]:
+    if a is None or b is None:
+        return (None, "present") if a is None else ("present", None)
+    pairs = itertools.zip_longest(a.split("\n"), b.split("\n"))
+    return next((x and x.strip(), y and y.strip()) for x, y in pairs if x != y)
+
+
+def _run_jobs(a: History, b: History, tolerance: Tolerance, notes: list[str]) -> Iterator[Job | Tensor]:
+    def shared(what: str, x: dict[int, Any], y: dict[int, Any]) -> list[int]:
+        # Which steps were exported or evaluated is a matter of settings, not of what the runs computed.
+        for side, alone in (("a", x.keys() - y.keys()), ("b", y.keys() - x.keys())):
+            if alone:
+                notes.append(f"the {what} of step {', '.join(map(str, sorted(alone)))}: only in {side}")
+        return sorted(x.keys() & y.keys())
+
+    if (pins := a.record.pins) and b.record.pins:
+        yield exact(Place(0, "weights", "starting model's hash"), pins.weights, b.record.pins.weights)
+    x, y = steps.training_steps(a), steps.training_steps(b)
+    for step in sorted(x | y):
+        if step in x and step in y:
+            yield partial(steps.compare_step, step, x[step], y[step], tolerance)
+        else:
+            yield lacking(Place(step, "steps", "whole step"), x.get(step))
+    for step in shared("weights", a.saved["model"], b.saved["model"]):
+        models = (arrays.weights(run.folder, run.saved["model"][step]) for run in (a, b))
+        yield from arrays.weight_jobs(step, next(models), next(models), tolerance)
+    for step in shared("evaluation", a.evaluations.done, b.evaluations.done):
+        sides = (steps.evaluation(run.folder, run.evaluations.done[step].parts) for run in (a, b))
+        yield partial(steps.compare_evaluation, step, next(sides), next(sides), tolerance)

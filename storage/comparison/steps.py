@@ -1,0 +1,198 @@
+"""One step of two runs, row by row: from its prompts to the trainer's logprobs."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from storage import tables, tensors
+from storage.comparison.result import Place, Tensor, merge
+from storage.comparison.values import Tolerance, exact, lacking, measure, sequences
+from storage.events import Part, Planned, Trained
+from storage.folder import File, Folder
+from storage.history import History
+from storage.plan import Plan
+
+Row = dict[str, Any]
+Rows = dict[tuple[tuple[str, Any], ...], Row]
+_LISTS = {"token_ids": np.int32, "loss_mask": np.bool_, "logprobs": np.float32}
+_COLUMNS = ["trajectory_id", "position", "sample", "segment", "dataset", "prompt", "answer", "completion"]
+_COLUMNS += ["prompt_tokens", "reward", "components", *_LISTS]
+_PER_TOKEN = ("logprobs", "entropy", "loss_weight")
+
+
+@dataclass
+class Side:
+    """Where one run keeps a step, or an evaluation."""
+
+    folder: Folder
+    rows: list[tuple[File, int]] = field(default_factory=list)
+    planned: Planned | None = None
+    outcome: Trained | None = None
+
+
+def training_steps(history: History) -> dict[int, Side]:
+    """A row belongs to each step whose ledger has it; in a run with no ledger, to the step after its version."""
+    folder = history.folder
+    steps: dict[int, Side] = defaultdict(lambda: Side(folder))
+    homes: dict[str, tuple[File, int]] = {}
+    for part in history.parts:
+        table = tables.read(folder, part.file, columns=["trajectory_id", "min_version"]).to_pydict()
+        for index, (name, version) in enumerate(zip(*table.values(), strict=True)):
+            homes[name] = part.file, index
+            if not history.plans:
+                steps[(version or 0) + 1].rows.append(homes[name])
+    for step, planned in history.plans.items():
+        if step in history.outcomes:
+            names = tables.read(folder, planned.ledger, tables.LEDGER, ["trajectory_id"])[0].to_pylist()
+            steps[step] = Side(folder, [homes[name] for name in names if name], planned, history.outcomes[step])
+    return dict(steps)
+
+
+def evaluation(folder: Folder, parts: list[Part]) -> Side:
+    return Side(folder, [(part.file, index) for part in parts for index in range(part.rows)])
+
+
+def compare_evaluation(step: int, a: Side, b: Side, tolerance: Tolerance) -> list[Tensor]:
+    x, y = (_by_place(_read(side), "dataset") for side in (a, b))
+    found = merge(_compare_rows(step, x, y, tolerance))
+    for order, tensor in enumerate(found):
+        tensor.stage = "evaluation"
+        tensor.first = tensor.first and replace(tensor.first, stage="evaluation", order=(order,))
+    return found
+
+
+def compare_step(step: int, a: Side, b: Side, tolerance: Tolerance) -> list[Tensor]:
+    x, y = _read(a), _read(b)
+    ledgers = _add_ledger(a, x), _add_ledger(b, y)
+    found = list(_compare_rows(step, _by_place(x, "replayed"), _by_place(y, "replayed"), tolerance))
+    if a.planned and b.planned and a.outcome and b.outcome:
+        plans = Plan.read(a.folder, a.planned.plan), Plan.read(b.folder, b.planned.plan)
+        found.append(exact(Place(step, "sampled tokens", "episodes without a row"), *ledgers))
+        found += _compare_trained(step, _trained(a, plans[0], x), _trained(b, plans[1], y), tolerance)
+        # Settings that moved no weight on either side are not where the runs part.
+        if any(a.outcome.applied + b.outcome.applied):
+            first, second = (_settings(plan) for plan in plans)
+            for name in first | second:
+                found.append(_number(Place(step, "settings", name), first.get(name), second.get(name), Tolerance(0, 0)))
+        found.append(exact(Place(step, "weights", "updates applied"), a.outcome.applied, b.outcome.applied))
+    return merge(found)
+
+
+def _read(side: Side) -> list[Row]:
+    table = tables.take(side.folder, side.rows, _COLUMNS)
+    rows = table.drop_columns(list(_LISTS)).to_pylist()
+    for name in _LISTS:
+        for row, cell in zip(rows, table[name], strict=True):
+            row[name] = cell.values.to_numpy(zero_copy_only=False) if cell.is_valid else None
+    return rows
+
+
+def _add_ledger(side: Side, rows: list[Row]) -> dict[str, int]:
+    """Give each row its fate and advantage, and count the fates of episodes that left none."""
+    entries = tables.read(side.folder, side.planned.ledger, tables.LEDGER).to_pylist() if side.planned else []
+    for row, entry in zip(rows, (entry for entry in entries if entry["trajectory_id"]), strict=False):
+        row |= {"fate": entry["fate"], "advantage": entry["advantage"], "replayed": entry["fate"] == "replayed"}
+    return dict(Counter(entry["fate"] for entry in entries if not entry["trajectory_id"]))
+
+
+def _by_place(rows: Iterable[Row], first: str) -> Rows:
+    """Rows under what identifies them in any run. Those that share a place are numbered."""
+    found, seen = {}, Counter[Any]()
+    for row in rows:
+        key = tuple((name, row[name]) for name in (first, "position", "sample", "segment") if _shown(row, name))
+        found[(*key, ("repeat", seen[key])) if seen[key] else key] = row
+        seen[key] += 1
+    return found
+
+
+def _shown(row: Row, name: str) -> bool:
+    return row.get(name) is not None if name in ("position", "sample") else bool(row.get(name))
+
+
+def _compare_rows(step: int, a: Rows, b: Rows, tolerance: Tolerance) -> Iterator[Tensor]:
+    for order, key in enumerate(sorted(a | b)):
+
+        def at(stage: str, name: str, later: int = 0, key: Any = key, order: int = order) -> Place:
+            return Place(step, stage, name, dict(key), (later, order), "token")
+
+        # A later segment's prompt is made of what the earlier ones sampled.
+        asked = "sampled tokens" if "segment" in dict(key) else "prompts"
+        if key not in a or key not in b:
+            yield lacking(at(asked, "row"), a.get(key))
+            continue
+        x, y = a[key], b[key]
+        yield from (exact(at(asked, name), x[name], y[name]) for name in ("prompt", "answer"))
+        if x["token_ids"] is not None and y["token_ids"] is not None:
+            yield sequences(at(asked, "prompt ids"), *(row["token_ids"][: row["prompt_tokens"]] for row in (x, y)))
+            yield sequences(at("sampled tokens", "token_ids"), x["token_ids"], y["token_ids"])
+            if np.array_equal(x["token_ids"], y["token_ids"]):
+                yield sequences(at("sampled tokens", "loss_mask"), x["loss_mask"], y["loss_mask"])
+            yield _per_token(at("sampler logprobs", "logprobs"), x, y, "logprobs", tolerance)
+        elif x["token_ids"] is not y["token_ids"]:
+            yield lacking(at("sampled tokens", "token_ids", 1), x["token_ids"])
+        yield exact(at("sampled tokens", "completion"), x["completion"], y["completion"])
+        yield _number(at("rewards", "reward"), x["reward"], y["reward"], tolerance)
+        first, second = dict(x["components"] or ()), dict(y["components"] or ())
+        for name in first | second:
+            yield _number(at("rewards", f"component {name}", 1), first.get(name), second.get(name), tolerance)
+        if "fate" in x and "fate" in y:
+            yield _number(at("advantages", "advantage"), x["advantage"], y["advantage"], tolerance)
+            yield exact(at("advantages", "fate"), x["fate"], y["fate"])
+
+
+def _trained(side: Side, plan: Plan, rows: list[Row]) -> Rows:
+    """The plan's rows, with their places in it and the trainer's numbers."""
+    by_id = {row["trajectory_id"]: row for row in rows}
+    planned = [
+        by_id[row.trajectory_id] | {"update and place": [number, index]} | dict.fromkeys(_PER_TOKEN)
+        for number, update in enumerate(plan.updates)
+        for index, row in enumerate(update.rows)
+    ]
+    group = tensors.open_group(side.folder, side.outcome.files if side.outcome else [])
+    if f"steps/{plan.step}/offsets" in group:
+        offsets, *flat = (np.asarray(group[f"steps/{plan.step}/{name}"]) for name in ("offsets", *_PER_TOKEN))
+        for row, start, stop in zip(planned, offsets[:-1], offsets[1:], strict=True):
+            row |= {name: values[start:stop] for name, values in zip(_PER_TOKEN, flat, strict=True)}
+    return _by_place(planned, "replayed")
+
+
+def _compare_trained(step: int, a: Rows, b: Rows, tolerance: Tolerance) -> Iterator[Tensor]:
+    for order, key in enumerate(a | b):
+        place = Place(step, "advantages", "update and place", dict(key), (1, order), "token")
+        if key not in a or key not in b:
+            yield lacking(place, a.get(key))
+            continue
+        yield exact(place, a[key][place.name], b[key][place.name])
+        for later, name in enumerate(_PER_TOKEN):
+            own = replace(place, stage="trainer logprobs", name=name, order=(later, order))
+            yield _per_token(own, a[key], b[key], name, tolerance)
+
+
+def _per_token(place: Place, x: Row, y: Row, name: str, tolerance: Tolerance) -> Tensor:
+    if x[name] is None or y[name] is None:
+        return Tensor(place.stage, place.name) if x[name] is y[name] else lacking(place, x[name])
+    # From the first token that differs, the numbers are about other things.
+    parted = sequences(place, x["token_ids"], y["token_ids"]).first
+    same = slice(parted.index[0] if parted else None)
+    found = measure(place, x[name][same], y[name][same], tolerance)
+    if place.stage == "trainer logprobs":
+        found.notes.discard("NaN in both")  # It marks the tokens that are not trained.
+    found.notes |= {"up to where the tokens differ"} if parted else set()
+    return found
+
+
+def _settings(plan: Plan) -> dict[str, Any]:
+    # User code may lie at another path. A loss is known by its text, and an advantage function by its results.
+    settings = {name: value for name, value in plan.settings.items() if name != "advantage"}
+    if plan.code:
+        settings |= {"loss": settings["loss"].rpartition(":")[2], "loss code": "".join(plan.code.values())}
+    return {"learning rate": plan.lr, **settings, "denominators": [update.denominator for update in plan.updates]}
+
+
+def _number(place: Place, a: Any, b: Any, tolerance: Tolerance) -> Tensor:
+    if isinstance(a, float) and isinstance(b, float):
+        return measure(place, np.array(a), np.array(b), tolerance)
+    return exact(place, a, b)
