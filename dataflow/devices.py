@@ -32,6 +32,11 @@ def hide_gpus() -> None:
     os.environ[VARIABLE] = ""
 
 
+def original_environment() -> dict[str, str]:
+    """This process's environment, with the GPUs that `hide_gpus` took from it."""
+    return os.environ | ({} if _hidden is None else {VARIABLE: ",".join(_hidden)})
+
+
 def isolate(gpus: tuple[str, ...]) -> None:
     """Make `gpus` this process's first devices, and its only ones if CUDA has not yet started."""
     seen = visible_gpus()

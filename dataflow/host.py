@@ -23,6 +23,7 @@ from dataflow import devices
 
 LEASE_SECONDS = 0.5
 _members: dict[str, "Member"] = {}
+_building = threading.Lock()
 
 
 class Member:
@@ -119,8 +120,10 @@ def create(key: str, owner: str, session: str, gpus: tuple[str, ...], payload: b
                 other.close()
         _borrow(worker)
         member = Member(worker, key, owner)
-        devices.isolate(gpus)
-        member.build(lambda: pickle.loads(payload)())
+        # Two threads that import the same large packages can deadlock, or see them half made.
+        with _building:
+            devices.isolate(gpus)
+            member.build(lambda: pickle.loads(payload)())
 
     return _report(make)
 

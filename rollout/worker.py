@@ -14,13 +14,13 @@ from rollout.agents.config import AgentConfig
 from rollout.agents.episodes import Episodes
 from rollout.chat import Chat
 from rollout.code import Code
-from rollout.engines import Generator
+from rollout.engines import LOADING, Generator
 from rollout.engines.config import EngineConfig, EngineSetup
 from rollout.records import Prompt, Rollout, Sampling, Score, derive_seed
 from rollout.rewards.config import RewardConfig
 from rollout.rewards.scorer import Scorer
 from rollout.rows import Episode, sample_of, to_rows
-from storage import tables
+from storage import dumping, tables
 from storage.errors import InputError
 from storage.events import Missing, Part
 from storage.folder import Folder
@@ -47,6 +47,9 @@ class WorkerSetup:
     seed: int
     max_new_tokens: int
     steps: int
+    dumps: str | None = None
+    """Where `storage.dump` writes."""
+    verbose_dumps: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,6 @@ class Batch:
     """Groups to sample together and write as one file."""
 
     folder: Folder
-    path: str
     run_id: str
     prefix: str
     """What the groups' ids begin with."""
@@ -72,6 +74,7 @@ class Batch:
     sampling: Sampling
     group_size: int
     draws: list[Draw]
+    path: str = ""
 
 
 @dataclass(frozen=True)
@@ -83,20 +86,22 @@ class Written:
 
 
 class RolloutWorker:
-    def __init__(self, setup: WorkerSetup, threads: int, gpus: tuple[str, ...], shared: bool) -> None:
+    def __init__(
+        self, setup: WorkerSetup, role: str, rank: int, threads: int, gpus: tuple[str, ...], shared: bool
+    ) -> None:
         random.seed(setup.seed)
         np.random.seed(setup.seed % 2**32)
-        self._setup = setup
+        self._setup, self._tags = setup, dumping.configure(setup.dumps, role, rank, setup.verbose_dumps)
         self._scorer = Scorer(
             setup.reward, setup.code, seed=setup.seed, max_new_tokens=setup.max_new_tokens, max_steps=setup.steps
         )
         folder = str(model_folder(setup.model, setup.revision))
-        chat = Chat.load(folder, setup.chat_template, setup.chat_template_args)
+        with LOADING:
+            chat = Chat.load(folder, setup.chat_template, setup.chat_template_args)
+            engine = EngineSetup(setup.engine, folder, setup.dtype, setup.lora_rank, threads, gpus, shared)
+            self.engine = self.build_engine(engine)
         self._episodes = Episodes(setup.agent, chat, setup.code)
-        self.engine = self.build_engine(
-            EngineSetup(setup.engine, folder, setup.dtype, setup.lora_rank, threads, gpus, shared)
-        )
-        self._scoring: dict[str, asyncio.Future[list[list[Episode]]]] = {}
+        self._scoring: dict[str, tuple[Batch, asyncio.Future[list[list[Episode]]]]] = {}
 
     def build_engine(self, setup: EngineSetup) -> Generator:
         name, installed = setup.config.engine, importlib.util.find_spec("vllm") is not None
@@ -114,6 +119,9 @@ class RolloutWorker:
 
     async def generate(self, batch: Batch) -> None:
         """Play every episode. Each group's scoring begins as soon as it is complete; `score` waits for that."""
+        # Training samples are tagged with the earliest step that can train them.
+        tags = self._tags._replace(step=batch.version + (batch.split == "train"))
+        dumping.use(tags if batch.split == "train" else tags._replace(role="evaluator"))
         playing = [
             asyncio.gather(*(self._play(batch, draw, sample) for sample in range(batch.group_size)))
             for draw in batch.draws
@@ -124,14 +132,15 @@ class RolloutWorker:
         except BaseException:
             scoring.cancel()
             raise
-        self._scoring[batch.path] = scoring
+        self._scoring[batch.path] = batch, scoring
 
-    async def score(self, batch: Batch) -> Written:
-        return await asyncio.to_thread(self._write, batch, await self._scoring.pop(batch.path))
+    async def score(self, path: str) -> Written:
+        batch, scoring = self._scoring.pop(path)
+        return await asyncio.to_thread(self._write, batch, await scoring)
 
     async def evaluate(self, batch: Batch) -> Written:
         await self.generate(batch)
-        return await self.score(batch)
+        return await self.score(batch.path)
 
     async def update(self, version: int, folder: Folder, paths: Sequence[str]) -> None:
         """Give the engine the weights at `paths` in the run."""
@@ -147,6 +156,12 @@ class RolloutWorker:
 
     async def close(self) -> None:
         await asyncio.gather(self._scorer.close(), self.engine.close())
+        dumping.configure(None)
+
+    async def flush(self) -> None:
+        """End the scorers, wait for every dump, and raise those that failed."""
+        await self._scorer.close()
+        await asyncio.to_thread(dumping.flush)
 
     async def _play(self, batch: Batch, draw: Draw, sample: int) -> Episode:
         seed = derive_seed(self._setup.seed, batch.split, draw.prompt.id, draw.position, sample)

@@ -67,8 +67,10 @@ class Part(Stored):
     file: File
     rows: int
     positions: list[int] = []
-    """The places in the prompt stream of the groups that await a plan. Copied and imported groups have none."""
+    """The groups' places in the prompt stream, if this run drew them."""
     missing: list[Missing] = []
+    replayed: bool = False
+    """Whether these groups were copied from another run, to be replayed."""
 
 
 class Metric(NamedTuple):

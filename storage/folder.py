@@ -83,8 +83,9 @@ class Folder:
             self._compare(file, file._replace(size=stream.size))
         return stream
 
-    def verify(self, file: File) -> None:
-        with self.open(file) as stream:
+    def verify(self, file: File, copy: str | None = None) -> None:
+        """Check a committed file, or a local `copy` of it."""
+        with self.open(file) if copy is None or self.is_local else open(copy, "rb") as stream:
             self._compare(file, _measure(file.path, stream))
 
     def damage(self, path: str, cause: object) -> DamageError:

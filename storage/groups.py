@@ -23,6 +23,7 @@ class Row:
     finish_reason: str | None
     min_version: int | None
     completion_tokens: int | None
+    score_seconds: float | None
 
 
 @dataclass(slots=True)

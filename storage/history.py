@@ -44,11 +44,14 @@ class Evaluations:
             assert isinstance(event, events.Evaluation)
             self._apply(event)
 
-    def commit(self, event: events.Evaluation) -> bool:
-        """Commit `event`, unless another process has got further. So a step has one result, and is logged once."""
+    def finished(self, step: int) -> bool:
+        return step in self.latest and self.latest[step].state != "running"
+
+    def commit(self, event: events.Evaluation, after: events.Evaluation | None) -> bool:
+        """Commit `event` if `after` is still its step's latest. So only a job's newest claimant can give its result."""
         while True:
             self.refresh()
-            if event.step in self.done and (event.state != "logged" or self.latest[event.step].state == "logged"):
+            if self.latest.get(event.step) != after:
                 return False
             if self._log.append(event):
                 self._apply(event)
@@ -108,7 +111,7 @@ class History:
             case events.Saved():
                 self.saved[event.what][event.step] = event
             case events.Removed():
-                del self.saved[event.what][event.step]
+                self.saved[event.what].pop(event.step, None)
             case events.Incident():
                 self.incidents.append(event)
             case events.Ended():
@@ -118,6 +121,11 @@ class History:
     def step(self) -> int:
         """The last step with an outcome."""
         return max(self.outcomes, default=0)
+
+    @property
+    def cursor(self) -> int:
+        """The place in the prompt stream up to which every group has a fate."""
+        return self.plans[max(self.plans)].cursor if self.plans else 0
 
     @property
     def origin(self) -> events.Origin:

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from storage import events, tensors
@@ -52,7 +51,6 @@ class Writer:
 
     def __init__(self, folder: Folder, record: events.Record) -> None:
         self.folder = folder
-        self._lock = threading.Lock()
         try:
             if not folder.is_local:
                 _check_commits(folder)
@@ -84,9 +82,8 @@ class Writer:
         return history
 
     def commit(self, event: events.Event) -> None:
-        with self._lock:
-            if self._log.append(event):
-                return
+        if self._log.append(event):
+            return
         newest = History(self.folder).starts[-1]
         raise FencedError(f"a newer driver (process {newest.pid} on {newest.host}) has taken over {self.folder.url}")
 

@@ -1,0 +1,20 @@
+"""Reinforcement learning for language models. Start with `training.start`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from training.config import Config
+    from training.job import Job, start
+    from training.settings import load_config
+
+__all__ = ["Config", "Job", "load_config", "start"]
+
+# Loaded on first use, so that `--help` is instant.
+_HOMES = {"Config": "config", "Job": "job", "start": "job", "load_config": "settings"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'training' has no attribute {name!r}")
+    return getattr(import_module(f"training.{_HOMES[name]}"), name)

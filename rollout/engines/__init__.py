@@ -1,9 +1,13 @@
 """Generators: token ids in, sampled token ids out."""
 
+import threading
 from collections.abc import Sequence
 from typing import Protocol
 
 from rollout.records import Completion, Sampling
+
+LOADING = threading.RLock()
+"""Held while a model loads. transformers patches torch meanwhile, and a generator and a trainer may share a process."""
 
 
 class Generator(Protocol):

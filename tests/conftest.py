@@ -1,0 +1,104 @@
+"""One tiny model and one Dask cluster, shared by every test that trains."""
+
+import logging
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ |= {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "DO_NOT_TRACK": "1",
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
+TASK = Path(__file__).with_name("task.py")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("there is no CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests import tiny
+
+    return tiny.save(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def client():
+    """Four CPU worker processes that may take any role, on a scheduler with Dask's default settings."""
+    from distributed import Client, LocalCluster
+
+    from dataflow.placement import Spec
+    from dataflow.processes import Processes
+
+    options = {"n_workers": 0, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with (
+        LocalCluster(**options, silence_logs=logging.CRITICAL) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        settings = {"scheduler_ip": cluster.scheduler_address, "host": "127.0.0.1"}
+        processes = Processes([Spec(f"worker-{n}") for n in range(4)], settings, lambda *_: True)
+        client.wait_for_workers(4)
+        yield client
+        processes.close()
+
+
+@pytest.fixture(scope="session")
+def settings(tiny_model):
+    """The overrides of a small synchronous run, in which every group has a signal."""
+    return [
+        f"model.name={tiny_model}",
+        f"data.train={TASK}:prompts",
+        f"reward.functions={TASK}:varied",
+        "run.steps=3",
+        "rollout.workers=1",
+        "rollout.group_size=4",
+        "rollout.max_new_tokens=8",
+        "train.workers=1",
+        "train.prompts_per_step=2",
+        "train.lr=1e-3",
+    ]
+
+
+@pytest.fixture(scope="session")
+def start(client, settings, tmp_path_factory):
+    """`start("train.lr=0.1")` begins such a run on the shared cluster, in a new folder unless run.dir is given."""
+    import training
+
+    def start(*overrides):
+        return training.start(None, *settings, f"run.dir={tmp_path_factory.mktemp('run')}", *overrides, client=client)
+
+    return start
+
+
+@pytest.fixture(scope="session")
+def train(start):
+    """`train("train.lr=0.1")` gives the finished `Run`."""
+    return lambda *overrides: start(*overrides).wait(show=False)
+
+
+@pytest.fixture(scope="session")
+def plain_run(train):
+    """Three steps, with the first and the last model evaluated. Tests must not change it."""
+    return train(f"data.eval={TASK}:held_out")
+
+
+@pytest.fixture(autouse=True)
+def no_job_outlives_its_test(monkeypatch):
+    """A job that a failed test left running would hold the shared cluster's workers."""
+    from training.job import Job
+
+    jobs, init = [], Job.__init__
+    monkeypatch.setattr(Job, "__init__", lambda job, *args: (init(job, *args), jobs.append(job))[0])
+    yield
+    for job in jobs:
+        job.stop()

@@ -1,0 +1,41 @@
+"""A job in the foreground of a command."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable
+from types import FrameType
+
+from storage.run import Run
+from training.display import closing_lines
+from training.job import Job
+
+
+def attend(start: Callable[[], Job], closing: Callable[[Run], list[str]] = closing_lines) -> int:
+    """Show the job until it ends. Ctrl-C or SIGTERM stops it, and the status is then 128 plus the signal."""
+    received: list[int] = []
+
+    def interrupt(number: int, _: FrameType | None) -> None:
+        if received:
+            # Workers end with the driver, and the log holds all that a resume needs.
+            os._exit(128 + number)
+        received.append(number)
+        raise KeyboardInterrupt
+
+    before = {number: signal.signal(number, interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
+    job = None
+    try:
+        job = start()
+        print("\n".join(closing(job.wait())))
+        return 0
+    except KeyboardInterrupt:
+        if job:
+            job.stop()
+            if job._session.opened.is_set():
+                print(
+                    f"Stopped after step {job.run.step}. To go on, use the same run.dir={job.run.path}", file=sys.stderr
+                )
+        return 128 + (received or [signal.SIGINT])[0]
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

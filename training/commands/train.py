@@ -1,0 +1,32 @@
+"""Train a model, or resume a run.
+
+  rollbook train                              the quick start
+  rollbook train gsm8k train.lr=1e-6          a shipped recipe or a TOML file, then overrides
+  rollbook train model.name=M data.train=F    no recipe: plain defaults
+
+The same command resumes a run.dir that is already there.
+"""
+
+import argparse
+
+from training.settings import load_config, recipes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("overrides", nargs="*", metavar="[RECIPE] KEY=VALUE", help="a value is TOML, or else text")
+    parser.epilog = "recipes:\n" + "\n".join(f"  {name:12}{about}" for name, about in recipes().items())
+
+
+def run(args: argparse.Namespace) -> int:
+    config = load_config(*split_recipe(args.overrides))
+    from dataflow.devices import hide_gpus
+    from training.commands.foreground import attend
+    from training.job import start
+
+    hide_gpus()
+    return attend(lambda: start(config))
+
+
+def split_recipe(arguments: list[str]) -> tuple[str | None, *tuple[str, ...]]:
+    named = bool(arguments) and ("=" not in arguments[0] or arguments[0].partition("=")[0].count("/") > 0)
+    return (arguments[0], *arguments[1:]) if named else (None, *arguments)

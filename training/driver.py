@@ -1,0 +1,151 @@
+"""A training run, put together: checks first, then the cluster and the models, and only then the run directory."""
+
+import asyncio
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from distributed import Client
+
+from dataflow.placement import EVALUATOR, GENERATOR, Needs
+from rollout.worker import RolloutWorker
+from storage import dumping
+from storage.folder import Folder
+from storage.history import History
+from storage.writer import check_target
+from training import harness
+from training.config import Config
+from training.evaluator import Evaluator, pending
+from training.generators import Generators
+from training.inputs import Inputs, new_directory
+from training.keeping import Keeper
+from training.loop import Loop
+from training.planner import Planner
+from training.ranks import Trainer
+from training.session import Session, background
+from training.site import Budget, Site, open_site
+
+
+@dataclass(frozen=True)
+class Workers:
+    """The classes that run on the workers. Timing and fault scripts put their own here."""
+
+    generator: type = RolloutWorker
+    rank: type | None = None
+
+
+class Driver:
+    def __init__(self, config: Config, client: Client | None = None, workers: Workers | None = None) -> None:
+        """Raises InputError for whatever is wrong with `config`, and has then changed nothing."""
+        self._client, self._workers = client, workers or Workers()
+        folder = Folder(config.run.dir or new_directory("run"))
+        self._before = before = check_target(folder)
+        if client:
+            config = _with(config, "cluster", address=client.scheduler and client.scheduler.address)
+        harness.check(config.eval)
+        self._inputs = inputs = Inputs.read(config, before.pins if before else None, draws=config.fresh_per_step > 0)
+        if before:
+            inputs.check_resume(before, folder.url)
+        history = History(folder) if before else None
+        self._planner = Planner(inputs, folder, history)
+        self._evaluates = bool(config.data.eval or config.eval.command) and not config.eval.external
+        self.session = Session(folder, config.run.steps)
+        self._done = history is not None and self._is_done(history)
+        if history:
+            self.session.progress.step = history.step
+
+    async def run(self) -> None:
+        config, session = self._inputs.config, self.session
+        if self._done:
+            session.progress.note(f"This run has finished {session.progress.step} steps. Raise run.steps to extend it.")
+            session.opened.set()
+            return
+        async with (
+            open_site(
+                config.cluster, self._client, self._needs(), session.folder, session.folder.url, session.progress
+            ) as site,
+            background() as tasks,
+        ):
+            await self._train(site, tasks)
+
+    async def _train(self, site: Site, tasks: asyncio.TaskGroup) -> None:
+        inputs, session, progress = self._inputs, self.session, site.progress
+        staleness = inputs.config.rollout.max_staleness
+        config = _with(
+            inputs.config, "rollout", max_staleness=int(site.layout.overlap) if staleness is None else staleness
+        )
+        inputs.config = config = _with(config, "run", dir=config.run.dir or session.folder.url)
+        budget, setup, cls = Budget(site), inputs.worker_setup(session.folder), self._workers.generator
+        trainer = Trainer(site, budget, self._workers.rank, inputs)
+        generators = None
+        if workers := site.layout.roles[GENERATOR]:
+            grows = config.rollout.workers is None and config.fresh_per_step > 0
+            generators = Generators(site, budget, GENERATOR, workers, cls, setup, grows)
+        spare, count = site.layout.roles[EVALUATOR], min(config.eval.max_concurrent, len(site.layout.roles[EVALUATOR]))
+        # Each has a budget of its own, so that a failing evaluator cannot end the training.
+        lanes = [Generators(site, Budget(site), EVALUATOR, spare[n::count], cls, setup, False) for n in range(count)]
+        pools = [generators, *lanes] if generators else lanes
+
+        progress.doing = "loading the model"
+        await asyncio.gather(trainer.start(), *(pool.start() for pool in pools))
+        writer, history = session.open(inputs.record(config, self._before), site)
+        if config.track.tensors.enabled:
+            dumping.configure(setup.dumps, "driver", verbose=setup.verbose_dumps)
+        for note in _notes(config, history):
+            progress.note(note)
+        for pool in pools:
+            tasks.create_task(pool.recruit(tasks))
+        await self._planner.begin(site, writer, history, generators, tasks)
+        aside: list[Generators | None] = [None] * config.eval.max_concurrent if config.eval.command else [*lanes]
+        evaluator = None
+        if self._evaluates:
+            evaluator = Evaluator(inputs, writer.folder, writer.record.run_id, aside or [generators], progress)
+        keeper = Keeper(config, trainer, writer, history, tasks)
+        await Loop(
+            config, writer, self._planner, trainer, keeper, progress, tasks, generators, evaluator, bool(aside)
+        ).run(history)
+        for pool in pools:
+            await pool.flush()
+
+    def _needs(self) -> Needs:
+        config = self._inputs.config
+        samples = self._evaluates and not config.eval.command
+        evaluators = (config.eval.workers if config.eval.every else config.eval.workers or 0) if samples else 0
+        staleness = config.rollout.max_staleness
+        if config.fresh_per_step:
+            overlap = None if staleness is None else staleness > 0
+            return Needs(
+                config.rollout.workers, config.train.workers, evaluators, config.rollout.tensor_parallel, overlap
+            )
+        # Offline, an engine is wanted only to evaluate, and it takes turns with the trainer.
+        generators = int(samples and not evaluators)
+        return Needs(generators, config.train.workers, evaluators or 0, config.rollout.tensor_parallel, False)
+
+    def _is_done(self, history: History) -> bool:
+        finished = history.ended is not None and history.ended.status == "finished"
+        awaited = self._evaluates and pending(history)
+        return finished and history.step >= self._inputs.config.run.steps and not awaited
+
+
+def _with(config: Config, section: str, **changes: Any) -> Config:
+    return config.model_copy(update={section: getattr(config, section).model_copy(update=changes)})
+
+
+def _notes(config: Config, history: History) -> Iterator[str]:
+    if config.rollout.top_p < 1 and config.fresh_per_step:
+        yield (
+            "With rollout.top_p below 1, stored logprobs are those of the nucleus and the trainer's are of the whole "
+            "vocabulary. So logprob_gap is above 0 even on the same weights, and the importance weight corrects for it."
+        )
+    if len(history.starts) > 1:
+        old, new = history.starts[-2], history.starts[-1]
+        yield f"Resuming after step {history.step}."
+        for section, values in new.config.items():
+            for key, value in values.items():
+                if (
+                    (was := old.config.get(section, {}).get(key, value)) != value
+                    and section != "cluster"
+                    and key != "dir"
+                ):
+                    yield f"{section}.{key} was {was!r:.60} and is now {value!r:.60}."
+        yield from (f"{path} has changed." for path, text in new.code.items() if old.code.get(path, text) != text)

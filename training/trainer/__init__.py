@@ -1,0 +1,1 @@
+"""One FSDP rank of the trainer."""

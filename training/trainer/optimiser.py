@@ -1,0 +1,116 @@
+"""AdamW over this rank's shards, and checkpoints of both that any number of ranks can load."""
+
+import json
+import math
+from collections.abc import Mapping
+from contextlib import ExitStack
+
+import torch
+import torch.distributed as dist
+from safetensors import safe_open
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.optim.adamw import adamw
+
+from storage.events import Saved
+from storage.folder import Folder
+from training.algorithms import Objective
+
+INDEX = "checkpoint.json"
+EPSILON = 1e-8
+
+
+class Optimiser:
+    """Works on plain local tensors: they are all that a rank updates or saves, and much cheaper than DTensors."""
+
+    def __init__(self, parameters: Mapping[str, DTensor], device: torch.device) -> None:
+        self._parameters, self._device = parameters, device
+        self._moments: dict[str, Tensor] = {}
+        self.updates = 0
+
+    @torch.no_grad()
+    def step(self, lr: float, objective: Objective) -> float:
+        """Use and clear the gradients, and return their norm. If that is not finite, nothing changes."""
+        shards = {name: p.to_local() for name, p in self._parameters.items() if p.grad is not None}
+        names = [name for name, shard in shards.items() if shard.numel()]
+        gradients = [self._parameters[name].grad.to_local() for name in names]  # type: ignore[union-attr]
+        flat = [gradient.reshape(-1) for gradient in gradients]
+        squares = torch.stack([torch.dot(g, g) for g in flat] or [torch.zeros(())]).double().sum().to(self._device)
+        dist.all_reduce(squares)
+        norm = squares.sqrt().item()
+        if math.isfinite(norm):
+            excess = max(1.0, (norm + 1e-6) / objective.max_grad_norm) if objective.max_grad_norm else 1.0
+            first, second = ([self._moment(f"{kind}/{name}", shards[name]) for name in names] for kind in "mv")
+            place = gradients[0].device if gradients else self._device
+            adamw(
+                [shards[name] for name in names],
+                gradients,
+                first,
+                second,
+                [],
+                list(torch.full((len(names),), float(self.updates), device=place)),
+                fused=True,
+                grad_scale=torch.tensor(excess, device=place) if excess > 1 else None,
+                amsgrad=False,
+                beta1=objective.betas[0],
+                beta2=objective.betas[1],
+                lr=lr,
+                weight_decay=objective.weight_decay,
+                eps=EPSILON,
+                maximize=False,
+            )
+            self.updates += 1
+        for parameter in self._parameters.values():
+            parameter.grad = None
+        return norm
+
+    def _moment(self, key: str, like: Tensor) -> Tensor:
+        if key not in self._moments:
+            self._moments[key] = torch.zeros_like(like)
+        return self._moments[key]
+
+    @torch.no_grad()
+    def shards(self) -> dict[str, Tensor]:
+        """This rank's rows of each weight (w/NAME) and of its two moments (m/NAME, v/NAME)."""
+        weights = {name: parameter.to_local() for name, parameter in self._parameters.items()}
+        moments = {f"{k}/{n}": self._moment(f"{k}/{n}", w) for n, w in weights.items() for k in "mv" if self.updates}
+        return {f"w/{name}": weight for name, weight in weights.items()} | moments
+
+    def index(self) -> bytes:
+        shapes = {name: list(parameter.shape) for name, parameter in self._parameters.items()}
+        return json.dumps({"ranks": dist.get_world_size(), "updates": self.updates, "shapes": shapes}).encode()
+
+    def load(self, folder: Folder, saved: Saved) -> None:
+        """Read only the files that hold this rank's rows. They are all checked before anything changes."""
+        files = {file.path.rpartition("/")[2]: file for file in saved.files}
+        index = json.loads(folder.read(files[INDEX]))
+        pieces: dict[str, list[tuple[int, slice, slice]]] = {}
+        for name, (size, *_) in index["shapes"].items():
+            own = _rows(size, dist.get_rank(), dist.get_world_size())
+            pieces[name] = []
+            for rank in range(index["ranks"]):
+                theirs = _rows(size, rank, index["ranks"])
+                if both := range(max(own.start, theirs.start), min(own.stop, theirs.stop)):
+                    here, there = (slice(both.start - rows.start, both.stop - rows.start) for rows in (own, theirs))
+                    pieces[name].append((rank, here, there))
+        needed = {rank: files[shard_name(rank)] for found in pieces.values() for rank, _, _ in found}
+        with folder.local([file.path for file in needed.values()]) as copies, ExitStack() as stack:
+            opened = {}
+            for (rank, file), copy in zip(needed.items(), copies, strict=True):
+                folder.verify(file, copy)
+                opened[rank] = stack.enter_context(safe_open(copy, "pt"))
+            self.updates = index["updates"]
+            self._moments.clear()
+            for key, shard in self.shards().items():
+                for rank, here, there in pieces[key.partition("/")[2]]:
+                    shard.detach()[here] = opened[rank].get_slice(key)[there]
+
+
+def shard_name(rank: int) -> str:
+    return f"rank-{rank:05}.safetensors"
+
+
+def _rows(size: int, rank: int, ranks: int) -> range:
+    """The rows of a tensor that FSDP gives to a rank."""
+    each = -(-size // ranks)
+    return range(min(size, rank * each), min(size, (rank + 1) * each))

@@ -1,0 +1,174 @@
+"""The object that lives on each of the trainer's workers."""
+
+import asyncio
+import math
+import os
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any, Literal
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+from rollout.engines import LOADING
+from rollout.loading import device_for
+from storage import dumping, tensors
+from storage.events import Execution, Saved
+from storage.folder import File, Folder
+from storage.models import model_folder
+from storage.plan import Plan
+from training.config import TensorsConfig
+from training.trainer import export, probes
+from training.trainer.messages import PolicySetup, Result
+from training.trainer.optimiser import INDEX, Optimiser, shard_name
+from training.trainer.policy import Policy
+from training.trainer.step import Step
+
+
+class Rank:
+    def __init__(
+        self, setup: PolicySetup, rank: int, ranks: int, ip: str, gpus: tuple[str, ...], threads: int, timeout: float
+    ) -> None:
+        self._setup, self._rank, self._ranks, self._ip = setup, rank, ranks, ip
+        self._device, self._timeout = device_for(gpus), timedelta(seconds=timeout)
+        self._folder = str(model_folder(setup.model, setup.revision))
+        self._stack = ExitStack()
+        self._stack.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(threads)
+        self._interrupted = threading.Event()
+        self._store: Any = None
+        self._reference: Policy | None = None
+        self._staged: dict[str, export.Staged] = {}
+
+    def listen(self) -> tuple[str, int]:
+        """On rank 0: where the ranks meet. The socket is ours, because torch's own would listen on every interface."""
+        server = socket.create_server((self._ip, 0))
+        port = server.getsockname()[1]
+        self._store = dist.TCPStore(
+            self._ip, port, is_master=True, wait_for_workers=False, master_listen_fd=server.detach()
+        )
+        return self._ip, port
+
+    def join(self, ip: str, port: int, watched: list[str]) -> str | None:
+        """Form the process group and load the starting model. Returns why it gets plain rows, if it does."""
+        store = self._store or dist.TCPStore(ip, port, timeout=self._timeout)
+        store.add("joined", 1)
+        # Not left to the process group, whose wait for a rank that has died could not be interrupted.
+        while store.add("joined", 0) < self._ranks:
+            self._interrupted.wait(0.02)
+            self._check()
+        on_gpu = self._device.type == "cuda"
+        if on_gpu:
+            torch.cuda.set_device(self._device)
+        own = [name for name, found in psutil.net_if_addrs().items() if any(a.address == self._ip for a in found)]
+        names = ["GLOO_SOCKET_IFNAME"] + ["NCCL_SOCKET_IFNAME"] * (self._ip == "127.0.0.1")
+        for name in (name for name in names if own and name not in os.environ):
+            os.environ[name] = own[0]
+            self._stack.callback(os.environ.pop, name, None)
+        backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
+        dist.init_process_group(backend, store=store, rank=self._rank, world_size=self._ranks, timeout=self._timeout)
+        self._stack.callback(dist.destroy_process_group)
+        self._mesh = init_device_mesh(self._device.type, (self._ranks,))
+        with LOADING:
+            self._policy = Policy(self._folder, self._setup, self._mesh, self._device)
+        self._optimiser = Optimiser(self._policy.trainable, self._device)
+        self.module = self._policy.module
+        probes.check_names(self.module, watched)
+        return self._policy.why_no_tree
+
+    def restore(self, folder: Folder, checkpoint: Saved) -> None:
+        self._optimiser.load(folder, checkpoint)
+
+    def train(self, folder: Folder, file: File, execution: Execution, track: TensorsConfig) -> Result | None:
+        step, plan = self._begin(folder, file, execution)
+        watched = track.modules if track.enabled and plan.step in track.steps else []
+        with self._dumps(folder, track, plan.step):
+            applied = step.run(self._optimiser, self._starting_model, watch=lambda: self._watch(watched))
+        everyone: list[Any] | None = [None] * self._ranks if self._rank == 0 else None
+        dist.gather_object(step.observed, everyone)
+        torch.cuda.empty_cache()
+        if everyone is None:
+            return None
+        metrics, arrays = step.summarise(everyone)
+        return Result(
+            applied, all(map(math.isfinite, step.norms)), metrics, tensors.write_step(folder, plan.step, arrays)
+        )
+
+    def roll_forward(self, folder: Folder, file: File, execution: Execution, applied: list[bool]) -> None:
+        """Take a step again, as its outcome says it was taken."""
+        self._begin(folder, file, execution)[0].run(self._optimiser, self._starting_model, only=applied)
+
+    def publish(self, folder: Folder, path: str) -> list[str]:
+        """Write the weights for the generators. They are scratch, so they are not made durable."""
+        staged = export.write_for_generators(self._policy, folder, path)
+        for target, local in staged.items():
+            folder.share(local, target)
+        return list(staged)
+
+    def save(self, folder: Folder, what: Literal["checkpoint", "model"], path: str) -> None:
+        """Write the state as it is now. Training may go on while `seal` makes it durable."""
+        if what == "model":
+            self._staged[path] = export.write_model(self._policy, folder, path)
+            return
+        staged = export.save_tensors(self._optimiser.shards(), folder, f"{path}/{shard_name(self._rank)}")
+        if self._rank == 0:
+            staged[f"{path}/{INDEX}"] = folder.stage(f"{path}/{INDEX}")
+            staged[f"{path}/{INDEX}"].write_bytes(self._optimiser.index())
+        self._staged[path] = staged
+
+    async def seal(self, folder: Folder, path: str) -> list[File]:
+        return [await asyncio.to_thread(folder.seal, local, name) for name, local in self._staged.pop(path).items()]
+
+    def interrupt(self) -> None:
+        self._interrupted.set()
+
+    def close(self) -> None:
+        self._stack.close()
+        vars(self).clear()
+        torch.cuda.empty_cache()
+
+    def _check(self) -> None:
+        if self._interrupted.is_set():
+            raise InterruptedError("the trainer is being closed")
+
+    def _begin(self, folder: Folder, file: File, execution: Execution) -> tuple[Step, Plan]:
+        torch.set_num_threads(execution.threads)
+        plan = Plan.read(folder, file)
+        return Step(self._policy, plan, folder, execution.micro_batch_tokens, self._check), plan
+
+    @contextmanager
+    def _starting_model(self) -> Iterator[Policy]:
+        if self._policy.lora:
+            with self._policy.without_adapter():
+                yield self._policy
+            return
+        if self._reference is None:
+            setup = replace(self._setup, activation_checkpointing=False)
+            with LOADING:
+                self._reference = Policy(self._folder, setup, self._mesh, self._device)
+        yield self._reference
+
+    @contextmanager
+    def _dumps(self, folder: Folder, track: TensorsConfig, step: int) -> Iterator[None]:
+        dumping.configure(
+            f"{folder.url}/{dumping.IN_RUN}" if track.enabled else None, "trainer", self._rank, track.verbose
+        )
+        dumping.set_step(step)
+        try:
+            yield
+            dumping.flush()
+        finally:
+            dumping.configure(None)
+
+    @contextmanager
+    def _watch(self, modules: list[str]) -> Iterator[None]:
+        with probes.probe(self.module, modules) if modules else nullcontext():
+            yield
+        if modules:
+            probes.dump_gradients(self.module, modules)

@@ -1,0 +1,163 @@
+"""One step on one rank: a plan and its stored rows in, moves of the optimiser out."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rollout.code import Code
+from rollout.forest import pack
+from storage import tables
+from storage.folder import Folder
+from storage.plan import Plan
+from training import losses
+from training.algorithms import Objective
+from training.trainer.logprobs import Sequence
+from training.trainer.optimiser import Optimiser
+from training.trainer.policy import Policy
+
+# What a rank with nothing to do runs, since every rank must take part in every forward and backward pass.
+_DUMMY = [Sequence(np.zeros(2, dtype=np.int32), np.ones(1, dtype=np.int64), np.zeros(1, dtype=np.float32), 1.0)]
+
+
+@dataclass
+class Observed:
+    """What one rank saw. Rows are numbered in the plan's order."""
+
+    sums: Counter[str] = field(default_factory=Counter)
+    largest_gap: float = 0.0
+    rows: dict[int, np.ndarray] = field(default_factory=dict)
+    """For each row, [logprob, entropy, loss weight] x its sampled tokens."""
+
+
+def read_rows(folder: Folder, plan: Plan, objective: Objective) -> list[Sequence]:
+    places = [(plan.files[row.file], row.row) for row in plan.rows]
+    table = tables.take(folder, places, ["token_ids", "loss_mask", "logprobs", "temperature"])
+    rows = []
+    for ids, mask, logprobs, temperature in zip(*(column.to_numpy() for column in table.columns), strict=True):
+        sampled = np.flatnonzero(mask)
+        # Fine-tuning maximises the model's own likelihood, whatever temperature the text was sampled at.
+        plain = objective.loss == "sft" or not temperature > 0
+        rows.append(Sequence(ids, sampled, logprobs[sampled], 1.0 if plain else float(temperature)))
+    return rows
+
+
+class Step:
+    def __init__(self, policy: Policy, plan: Plan, folder: Folder, budget: int, check: Callable[[], None]) -> None:
+        """`check` is called between micro-batches, and raises to give the step up."""
+        self._policy, self._plan, self._check = policy, plan, check
+        self.objective = objective = Objective(**plan.settings)
+        self._loss = losses.LOSSES.get(objective.loss) or losses.users_loss(Code(plan.code).load(objective.loss))
+        self.rows, self._advantages = read_rows(folder, plan, objective), [row.advantage for row in plan.rows]
+        self.observed = Observed()
+        self.norms: list[float] = []
+        self._old: dict[int, Tensor] = {}
+        self._reference: dict[int, Tensor] = {}
+        # For each update, this rank's micro-batches. They depend only on the plan, the budget and the number of ranks.
+        self._batches: list[list[list[int]]] = []
+        start, rank, ranks = 0, dist.get_rank(), dist.get_world_size()
+        for update in plan.updates:
+            numbers = range(start, start := start + len(update.rows))
+            active = [n for n in numbers if self._advantages[n] or not objective.needs_advantage]
+            packs = pack([self.rows[n].inputs for n in active], budget, ranks, share=not policy.why_no_tree)
+            self._batches.append([[active[index] for index in chosen] for chosen in packs[rank::ranks]])
+
+    def run(
+        self,
+        optimiser: Optimiser,
+        reference: Callable[[], AbstractContextManager[Policy]],
+        only: list[bool] | None = None,
+        watch: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> list[bool]:
+        """Take the plan's updates, or `only` those that an outcome says were applied. Returns which were."""
+        if self.objective.kl:
+            with reference() as policy:
+                self._reference = dict(self._measure(policy, self._batches))
+        self._old = dict(self._measure(self._policy, self._batches[1:]))
+        applied = []
+        for number, (update, batches) in enumerate(zip(self._plan.updates, self._batches, strict=True)):
+            if not batches or (only is not None and not only[number]):
+                applied.append(False)
+                continue
+            with self._policy.working(), watch():
+                for batch in batches:
+                    self._backward(batch, update.denominator)
+            self.norms.append(optimiser.step(self._plan.lr, self.objective))
+            applied.append(math.isfinite(self.norms[-1]))
+        return applied
+
+    def _forward(self, policy: Policy, batch: list[int]) -> tuple[Tensor, Tensor]:
+        self._check()
+        return policy.logprobs([self.rows[n] for n in batch] or _DUMMY)
+
+    def _measure(self, policy: Policy, updates: list[list[list[int]]]) -> Iterator[tuple[int, Tensor]]:
+        for batch in (batch for batches in updates for batch in batches):
+            with torch.no_grad(), policy.working():
+                logprobs = self._forward(policy, batch)[0]
+            if batch:
+                yield from zip(batch, logprobs.split([len(self.rows[n].sampled) for n in batch]), strict=True)
+
+    def _backward(self, batch: list[int], denominator: float) -> None:
+        logprobs, entropy = self._forward(self._policy, batch)
+        if not batch:
+            (logprobs.sum() * 0).backward()
+            return
+        objective, lengths = self.objective, [len(self.rows[n].sampled) for n in batch]
+        sequence = torch.as_tensor(np.repeat(np.arange(len(batch)), lengths), device=logprobs.device)
+        tokens = losses.Tokens(
+            logprobs=logprobs,
+            entropy=entropy,
+            old_logprobs=torch.cat([self._old[n] for n in batch]) if batch[0] in self._old else logprobs.detach(),
+            sampler_logprobs=logprobs.new_tensor(np.concatenate([self.rows[n].sampler_logprobs for n in batch])),
+            advantages=logprobs.new_tensor([self._advantages[n] for n in batch])[sequence],
+            sequence=sequence,
+        )
+        loss, clipped = self._loss(tokens, objective)
+        loss = loss * losses.importance_weights(tokens, objective)
+        if objective.kl:
+            kl = losses.kl_divergence(logprobs, torch.cat([self._reference[n] for n in batch]))
+            loss = loss + objective.kl * kl
+            self.observed.sums["kl"] += kl.sum().item()  # type: ignore[assignment]
+        if objective.entropy_bonus:
+            loss = loss - objective.entropy_bonus * entropy
+        if objective.average == "sequences":
+            loss = loss / logprobs.new_tensor(lengths)[sequence]
+        # The denominator is the whole update's, so no split into micro-batches or ranks changes the sum.
+        total, ranks = loss.sum() / denominator, dist.get_world_size()
+        logprobs.retain_grad()
+        # FSDP averages gradients over the ranks.
+        (total * ranks).backward()
+
+        gap = (tokens.old_logprobs - tokens.sampler_logprobs).abs()
+        sums = {"loss": total, "entropy": entropy.sum(), "clip_fraction": clipped.sum(), "logprob_gap": gap.sum()}
+        self.observed.sums.update({name: value.item() for name, value in sums.items()} | {"tokens": len(gap)})
+        self.observed.largest_gap = max(self.observed.largest_gap, gap.max().item())
+        weights = torch.zeros_like(gap) if logprobs.grad is None else logprobs.grad / -ranks
+        arrays = torch.stack([logprobs, entropy, weights]).detach().cpu().split(lengths, dim=1)
+        self.observed.rows.update(zip(batch, (array.numpy() for array in arrays), strict=True))
+
+    def summarise(self, ranks: list[Observed]) -> tuple[dict[str, float], dict[str, np.ndarray]]:
+        """The step's metrics and per-token arrays, from what every rank observed."""
+        sums: Counter[str] = Counter()
+        offsets = np.cumsum([0, *(len(row.token_ids) for row in self.rows)])
+        values = np.full((3, offsets[-1]), np.nan, dtype=np.float32)
+        for observed in ranks:
+            sums.update(observed.sums)
+            for number, array in observed.rows.items():
+                values[:, offsets[number] + self.rows[number].sampled] = array
+        count, updates = sums["tokens"], max(1, len(self._plan.updates))
+        means = ["entropy", "clip_fraction"] + ["kl"] * bool(self.objective.kl)
+        metrics = {"loss": sums["loss"] / updates, "grad_norm": float(np.mean(self.norms or [0.0]))}
+        if self.objective.loss != "sft":
+            means.append("logprob_gap")
+            metrics["logprob_gap_max"] = max(observed.largest_gap for observed in ranks) if count else math.nan
+        metrics |= {name: sums[name] / count if count else math.nan for name in means} | {"trained_tokens": count}
+        arrays = dict(zip(("logprobs", "entropy", "loss_weight"), values, strict=True))
+        ids = np.array([row.trajectory_id for row in self._plan.rows], dtype=np.dtypes.StringDType())
+        return metrics, arrays | {"offsets": offsets, "trajectory_id": ids}
