@@ -36,6 +36,18 @@ def weights_of(net, folder):
     return [path]
 
 
+def adapted(net, rank, seed, folder):
+    """`net` under a random adapter, and the adapter's files."""
+    import peft
+
+    torch.manual_seed(seed)
+    settings = peft.LoraConfig(r=rank, lora_alpha=16, target_modules="all-linear", init_lora_weights=False)
+    net = peft.get_peft_model(net, settings).eval()
+    net.save_pretrained(folder)
+    assert json.loads((folder / "adapter_config.json").read_text())["r"] == rank
+    return net, [str(folder / ADAPTER), str(folder / "adapter_config.json")]
+
+
 def error(net, prompt, completion, temperature=1.0, keep=slice(None)):
     expected = tiny.logprobs(net, prompt + completion.token_ids, temperature)[len(prompt) - 1 :]
     return (expected - torch.tensor(completion.logprobs))[keep].abs().max().item()
@@ -92,7 +104,7 @@ def test_only_the_given_stop_ids_stop_and_the_stop_token_is_kept(engine, run):
     free = run(engine.generate(PROMPTS[0], Sampling(12, seed=1))).token_ids
     stopped = run(engine.generate(PROMPTS[0], Sampling(12, seed=1, stop_ids=frozenset({free[5]}))))
     assert (stopped.token_ids, stopped.finish_reason) == (free[: free.index(free[5]) + 1], "stop")
-    hot = run(together(engine, [PROMPTS[0]] * 16, max_new_tokens=100, temperature=50))
+    hot = run(together(engine, [PROMPTS[0]] * 16, max_new_tokens=100, temperature=2))
     assert any(tiny.EOS in completion.token_ids[:-1] for completion in hot)
 
 
@@ -135,6 +147,43 @@ def test_a_request_goes_on_under_weights_that_arrive_in_its_middle(engine, run, 
         assert error(new, prompt, completion, keep=slice(cut, None)) < 2e-4
 
 
+def test_every_token_has_its_own_version_through_many_updates(engine, run, tmp_path_factory):
+    nets = [tiny.model(), tiny.model(seed=1)]
+    files = [weights_of(net, tmp_path_factory.mktemp("weights")) for net in nets]
+
+    async def scenario():
+        tasks = []
+        for version in range(1, 9):
+            # One request is under way as the update comes, one is sent just before it, and one just after.
+            tasks.append(asyncio.ensure_future(engine.generate(PROMPTS[3], Sampling(60, seed=version))))
+            await engine.generate(PROMPTS[0], Sampling(3))
+            tasks.append(asyncio.ensure_future(engine.generate(PROMPTS[3], Sampling(9, seed=version + 10))))
+            updating = asyncio.ensure_future(engine.update(version, files[version % 2]))
+            tasks.append(asyncio.ensure_future(engine.generate(PROMPTS[3], Sampling(9, seed=version + 20))))
+            await updating
+        return await asyncio.gather(*tasks)
+
+    completions = run(scenario())
+    assert [len(completion.token_ids) for completion in completions] == [60, 9, 9] * 8
+    assert max(len(set(completion.versions)) for completion in completions) > 1
+    for completion in completions:
+        assert completion.versions == sorted(completion.versions)
+        for version in set(completion.versions):
+            keep = torch.tensor(completion.versions) == version
+            assert error(nets[version % 2], PROMPTS[3], completion, keep=keep) < 2e-4
+
+
+def test_weights_that_are_incomplete_or_not_finite_are_an_error(engine, run, tmp_path):
+    net = tiny.model()
+    net.model.norm.weight.data.fill_(math.nan)
+    run(engine.update(1, weights_of(net, tmp_path)))
+    with pytest.raises(FloatingPointError):
+        run(engine.generate(PROMPTS[0], Sampling(3)))
+    del net.model.norm
+    with pytest.raises(ValueError, match=r"lack model\.norm\.weight"):
+        run(engine.update(2, weights_of(net, tmp_path)))
+
+
 def test_an_update_with_no_files_moves_the_version_and_wakes_the_engine(engine, run):
     run(engine.sleep())
     run(engine.update(3, []))
@@ -158,20 +207,25 @@ def test_requests_join_and_leave_a_running_batch(engine, run):
         assert error(tiny.model(), PROMPTS[number % 4], results[number]) < 2e-4
 
 
-def test_each_adapter_replaces_the_last(name, run, tmp_path):
-    import peft
+def test_each_adapter_replaces_the_last_even_in_mid_request(name, run, tmp_path):
+    async def scenario(version, files):
+        long = asyncio.ensure_future(engine.generate(PROMPTS[3], Sampling(300)))
+        await engine.generate(PROMPTS[0], Sampling(10))
+        await engine.update(version, files)
+        os.unlink(files[0])
+        return await long
 
     engine = build(name, tiny.save(tmp_path / "model"), lora_rank=8)
     try:
+        net = tiny.model()
         for version in (1, 2):
-            settings = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", init_lora_weights=False)
-            net = tiny.model()
-            torch.manual_seed(version)
-            net = peft.get_peft_model(net, settings).eval()
-            net.save_pretrained(folder := tmp_path / str(version))
-            assert json.loads((folder / "adapter_config.json").read_text())["r"] == 8
-            run(engine.update(version, [str(folder / ADAPTER), str(folder / "adapter_config.json")]))
-            (folder / ADAPTER).unlink()
+            old, (net, files) = net, adapted(tiny.model(), 8, version, tmp_path / str(version))
+            long = run(scenario(version, files))
+            cut = long.versions.count(version - 1)
+            assert 0 < cut < 300
+            assert long.versions[cut:] == [version] * (300 - cut)
+            assert error(old, PROMPTS[3], long, keep=slice(cut)) < 2e-4
+            assert error(net, PROMPTS[3], long, keep=slice(cut, None)) < 2e-4
             completion = run(engine.generate(PROMPTS[3], Sampling(6)))
             assert error(net, PROMPTS[3], completion) < 2e-4 < error(tiny.model(), PROMPTS[3], completion)
     finally:

@@ -1,0 +1,133 @@
+"""The vLLM engine, as its worker sees it. vLLM itself runs in the child process of `vllm_process.py`.
+
+The worker never imports vLLM, which rewrites the environment and patches torch under a trainer rank that shares the
+process, and which cannot start its own children from a nanny's daemonic worker.
+"""
+
+import asyncio
+import itertools
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from multiprocessing import Pipe
+from typing import Any
+
+from rollout.engines.config import EngineSetup
+from rollout.records import Completion, Sampling
+
+_GUARD = 'read _; rm -rf "$1"; kill -s KILL 0'
+"""Its input closes however the worker ends. It then removes vLLM's sockets, and kills its group, which holds vLLM."""
+_MAIN = """
+import multiprocessing.resource_tracker, os, sys
+multiprocessing.resource_tracker.ensure_running()
+os.setpgid(0, int(sys.argv.pop()))
+from rollout.engines.vllm_process import main
+main(int(sys.argv.pop()))
+"""
+"""The tracker stays out of the guard's group, so that it lives to free vLLM's shared memory."""
+
+
+class VllmEngine:
+    def __init__(self, setup: EngineSetup) -> None:
+        scratch = tempfile.mkdtemp(prefix="vllm-")
+        self._guard = subprocess.Popen(["/bin/sh", "-c", _GUARD, "sh", scratch], stdin=subprocess.PIPE, process_group=0)
+        self._connection, theirs = Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _MAIN, str(theirs.fileno()), str(self._guard.pid)],
+                env=_environment(setup) | {"TMPDIR": scratch},
+                stdin=subprocess.DEVNULL,
+                stdout=2,
+                pass_fds=[theirs.fileno()],
+                process_group=0,
+            )
+        self._numbers = itertools.count()
+        self._pending: dict[int, Future[Any]] = {}
+        self._ended: str | None = None
+        self._listener = threading.Thread(target=self._listen, name="vllm", daemon=True)
+        self._listener.start()
+        try:
+            self._ask(next(self._numbers), "start", setup).result()
+        except BaseException:
+            self._end()
+            raise
+
+    async def generate(self, token_ids: Sequence[int], sampling: Sampling) -> Completion:
+        number = next(self._numbers)
+        try:
+            return await asyncio.wrap_future(self._ask(number, "generate", list(map(int, token_ids)), sampling))
+        except asyncio.CancelledError:
+            self._send(number, "cancel")
+            self._pending.pop(number, None)
+            raise
+
+    async def update(self, version: int, files: Sequence[str]) -> None:
+        await asyncio.wrap_future(self._ask(next(self._numbers), "update", version, list(map(os.path.abspath, files))))
+
+    async def sleep(self) -> None:
+        await asyncio.wrap_future(self._ask(next(self._numbers), "sleep"))
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._end)
+
+    def _end(self) -> None:
+        self._process.kill()
+        self._listener.join()
+        self._connection.close()
+
+    def _send(self, number: int, method: str, *args: Any) -> None:
+        # If the process is gone, the listener says so to every caller.
+        with suppress(OSError):
+            self._connection.send((number, method, args))
+
+    def _ask(self, number: int, method: str, *args: Any) -> Future[Any]:
+        future = self._pending[number] = Future()
+        if self._ended:
+            self._answer(number, RuntimeError(self._ended))
+        else:
+            self._send(number, method, *args)
+        return future
+
+    def _answer(self, number: int, outcome: Any) -> None:
+        if future := self._pending.pop(number, None):
+            with suppress(InvalidStateError):
+                (future.set_exception if isinstance(outcome, Exception) else future.set_result)(outcome)
+
+    def _listen(self) -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                self._answer(*self._connection.recv())
+        self._guard.communicate(b"\n")
+        self._process.wait()
+        self._ended = "vLLM's process has ended; its log has the cause, unless it was killed"
+        for number in list(self._pending):
+            self._answer(number, RuntimeError(self._ended))
+
+
+def _environment(setup: EngineSetup) -> dict[str, str]:
+    defaults = {"VLLM_NO_USAGE_STATS": "1", "VLLM_LOGGING_LEVEL": "ERROR"}
+    defaults |= {"TORCH_CPP_LOG_LEVEL": "ERROR", "PYTHONWARNINGS": "ignore"}
+    loopback = socket.if_indextoname(1)
+    fixed = {
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        "CUDA_VISIBLE_DEVICES": ",".join(setup.gpus),
+        # A forked child would keep the connection open after its parent's death.
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+        # An engine never spans machines, so an interface that the user chose is meant for the trainer.
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+    }
+    if not setup.gpus:
+        # Left alone, every engine on a machine would pin itself to the same cores, and start one more process.
+        defaults |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+        # Even an eager engine compiles a few helpers, which takes a C++ compiler and many seconds.
+        defaults["TORCHDYNAMO_DISABLE"] = "1"
+        fixed["OMP_NUM_THREADS"] = str(max(1, setup.threads // setup.config.tensor_parallel))
+    return defaults | os.environ | fixed

@@ -1,0 +1,247 @@
+"""The process that holds vLLM's `AsyncLLM`. It gets (number, method, arguments), and answers (number, outcome)."""
+
+import asyncio
+import itertools
+import math
+import os
+import threading
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, get_args
+
+import psutil
+import torch
+from safetensors import safe_open
+from transformers import AutoConfig, AutoModelForCausalLM
+from vllm import AsyncEngineArgs, SamplingParams
+from vllm.config.lora import MaxLoRARanks
+from vllm.inputs import tokens_input
+from vllm.lora.request import LoRARequest
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.platforms import current_platform
+from vllm.sampling_params import RequestOutputKind
+from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine.async_llm import AsyncLLM
+
+from rollout.engines.config import ADAPTER, EngineSetup
+from rollout.loading import compute_dtype
+from rollout.records import Completion, Sampling, derive_seed
+from storage.errors import InputError
+
+
+class Server:
+    """An update aborts every request, and `generate` sends the rest of each again.
+
+    So each vLLM request has one version and one adapter. vLLM can keep requests through a pause, but it cannot move
+    them to another adapter.
+    """
+
+    def __init__(self, setup: EngineSetup) -> None:
+        self._setup = setup
+        self.llm = AsyncLLM.from_vllm_config(_configure(setup), disable_log_stats=True)
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(setup.folder))
+        self._names = {name for name, _ in model.named_parameters()}
+        self._ids = itertools.count(1)
+        self._lock = asyncio.Lock()
+        self._version = 0
+        self._adapter: Any = None
+        self._asleep = self._half_updated = False
+
+    async def generate(self, token_ids: list[int], sampling: Sampling) -> Completion:
+        if sampling.temperature and not 0.01 <= sampling.temperature <= 2:
+            raise InputError(f"vLLM takes a temperature of 0, or from 0.01 to 2, and not {sampling.temperature}")
+        completion = Completion()
+        while True:
+            done, room = len(completion.token_ids), self.llm.model_config.max_model_len
+            if len(token_ids) + done >= room:
+                raise InputError(f"vLLM has room for only {room} tokens in a sequence: raise rollout.memory_share")
+            settings = SamplingParams(
+                max_tokens=sampling.max_new_tokens - done,
+                temperature=sampling.temperature,
+                top_p=sampling.top_p,
+                # With the same seed, the rest would be drawn with the noise that chose the first tokens.
+                seed=derive_seed(sampling.seed, done),
+                stop_token_ids=list(sampling.stop_ids),
+                ignore_eos=True,
+                logprobs=0,
+                flat_logprobs=True,
+                detokenize=False,
+                output_kind=RequestOutputKind.FINAL_ONLY,
+            )
+            prompt = tokens_input(token_ids + completion.token_ids)
+            async with self._turn():
+                if self._asleep:
+                    raise RuntimeError("the engine sleeps until its next update")
+                version = self._version
+                queue = await self.llm.add_request(str(next(self._ids)), prompt, settings, lora_request=self._adapter)
+            try:
+                output = (await queue.get()).outputs[0]
+            except asyncio.CancelledError:
+                await self.llm.abort(queue.request_id, internal=True)
+                raise
+            completion.token_ids += output.token_ids
+            completion.logprobs += output.logprobs.logprobs
+            completion.versions += [version] * len(output.token_ids)
+            if not all(map(math.isfinite, completion.logprobs)):
+                raise FloatingPointError("the model's logits are not finite")
+            if output.finish_reason == "stop" or len(completion.token_ids) == sampling.max_new_tokens:
+                completion.finish_reason = "stop" if output.finish_reason == "stop" else "length"
+                return completion
+            if output.finish_reason not in ("abort", "length"):
+                raise RuntimeError(f"vLLM ended a request with the reason {output.finish_reason}")
+
+    async def update(self, version: int, files: list[str]) -> None:
+        adapter = next((Path(file) for file in files if Path(file).name == ADAPTER), None)
+        # vLLM only warns of a missing weight, and goes on with the old one.
+        if files and not adapter and (missing := self._names - {name for name, _ in _tensors(files)}):
+            raise ValueError(f"the new weights lack {min(missing)}")
+        async with self._turn():
+            self._half_updated = True
+            if self._asleep:
+                await self.llm.wake_up()
+                self._asleep = False
+            await self.llm.pause_generation(mode="abort", clear_cache=bool(files))
+            if files and self._adapter:
+                await self.llm.remove_lora(self._adapter.lora_int_id)
+                self._adapter = None
+            if adapter:
+                number = next(self._ids)
+                self._adapter = LoRARequest(str(number), number, str(adapter.parent))
+                await self.llm.add_lora(self._adapter)
+            elif files:
+                await self.llm.collective_rpc("rollbook_load", args=(files,))
+            await self.llm.resume_generation()
+            self._version, self._half_updated = version, False
+
+    async def sleep(self) -> None:
+        async with self._turn():
+            if self._setup.shared:
+                # Level 1 keeps the weights in host memory: the next update may bring none, or only an adapter.
+                await self.llm.sleep(level=1)
+                self._asleep = True
+
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        async with self._lock:
+            if self._half_updated:
+                raise RuntimeError("an update failed part way, so the engine's weights are unknown")
+            yield
+
+
+class WorkerExtension:
+    """vLLM mixes this into each of its workers, one for each tensor-parallel rank."""
+
+    def rollbook_load(self: Any, files: list[str]) -> None:
+        self.reload_weights(weights_iterator=_tensors(files))
+        if current_platform.is_cpu():
+            # A tied head has no weights of its own in the files, so its packed copy would stay as it was.
+            for head in self.get_model().modules():
+                if isinstance(head, ParallelLMHead):
+                    head.quant_method.process_weights_after_loading(head)
+
+
+def _tensors(files: list[str]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Mapped, not read. In order of name, because vLLM holds q, k and v, say, until it has all three."""
+    for file in sorted(file for file in files if file.endswith(".safetensors")):
+        with safe_open(file, "pt") as tensors:
+            yield from ((name, tensors.get_tensor(name)) for name in sorted(tensors.keys()))
+
+
+def _configure(setup: EngineSetup) -> Any:
+    gpu = bool(setup.gpus)
+    if not (current_platform.is_cuda_alike() if gpu else current_platform.is_cpu()):
+        device = "GPU" if gpu else "CPU"
+        raise InputError(f"rollout.engine: the installed vLLM cannot use this worker's {device}; choose builtin")
+    dtype = compute_dtype(setup.dtype, torch.device("cuda" if gpu else "cpu"))
+    ranks = get_args(MaxLoRARanks)
+    if setup.lora_rank > max(ranks):
+        raise InputError(f"model.lora_rank: vLLM allows at most {max(ranks)}")
+    if setup.lora_rank and gpu and dtype == torch.float32:
+        raise InputError("model.dtype: on a GPU, vLLM runs LoRA only in 16 bits; choose bfloat16")
+    try:
+        config = AsyncEngineArgs(
+            model=setup.folder,
+            dtype=dtype,
+            tensor_parallel_size=setup.config.tensor_parallel,
+            gpu_memory_utilization=setup.memory_share,
+            max_num_seqs=setup.config.max_batch,
+            # The model's context, or as much of it as the cache holds.
+            max_model_len=-1,
+            enable_lora=setup.lora_rank > 0,
+            max_lora_rank=min(rank for rank in ranks if rank >= setup.lora_rank),
+            enable_sleep_mode=gpu and setup.shared,
+            enforce_eager=not gpu,
+            generation_config="vllm",
+            logprobs_mode="processed_logprobs",
+            worker_extension_cls="rollout.engines.vllm_process.WorkerExtension",
+            use_tqdm_on_load=False,
+        ).create_engine_config(UsageContext.LLM_CLASS)
+    except ValueError as error:
+        cause = error.errors()[0]["msg"] if hasattr(error, "errors") else str(error)
+        raise InputError(f"rollout.engine: vLLM refuses this model or these settings: {cause[:300]}") from None
+    if not gpu:
+        model, parallel = config.model_config, config.parallel_config
+        # On a CPU, vLLM packs experts at the first load only, and after a reload would compute nonsense.
+        if model.is_moe and not setup.lora_rank:
+            raise InputError("rollout.engine: on a CPU, vLLM cannot update a mixture of experts; choose builtin")
+        # All of the cache is touched at once. Most of the share is left for the weights and for vLLM's processes.
+        token = 2 * model.get_num_layers(parallel) * model.get_num_kv_heads(parallel) * model.get_head_size()
+        room = psutil.virtual_memory().total * setup.memory_share / 4 / setup.config.tensor_parallel
+        # Sequences take whole blocks, and vLLM keeps one for itself.
+        need = setup.config.max_batch * (model.max_model_len + 2 * config.cache_config.block_size) * token
+        config.cache_config.kv_cache_memory_bytes = int(min(room, need * dtype.itemsize))
+    return config
+
+
+def _portable(error: Exception) -> Exception:
+    """An error that the worker can unpickle without importing vLLM."""
+    if type(error) in (InputError, ValueError, RuntimeError, FloatingPointError):
+        return type(error)(str(error))
+    return RuntimeError(f"vLLM failed with {type(error).__name__}: {error}")
+
+
+async def _serve(connection: Connection, server: Server) -> None:
+    loop = asyncio.get_running_loop()
+    tasks: dict[int, asyncio.Task[None]] = {}
+
+    async def answer(number: int, method: str, args: tuple[Any, ...]) -> None:
+        try:
+            outcome = await getattr(server, method)(*args)
+        except Exception as error:
+            outcome = _portable(error)
+        connection.send((number, outcome))
+
+    def take(number: int, method: str, args: tuple[Any, ...]) -> None:
+        if method != "cancel":
+            tasks[number] = loop.create_task(answer(number, method, args))
+            tasks[number].add_done_callback(lambda _: tasks.pop(number))
+        elif number in tasks:
+            tasks[number].cancel()
+
+    def listen() -> None:
+        with suppress(EOFError, OSError):
+            while True:
+                loop.call_soon_threadsafe(take, *connection.recv())
+
+    listener = threading.Thread(target=listen, daemon=True)
+    listener.start()
+    while listener.is_alive() and not server.llm.errored:
+        await asyncio.sleep(0.1)
+    # vLLM never answers a pause or a reload once its core has died. This process's end answers every call.
+    os._exit(1)
+
+
+def main(descriptor: int) -> None:
+    os.set_inheritable(descriptor, False)
+    connection = Connection(descriptor)
+    number, _, (setup,) = connection.recv()
+    try:
+        server = Server(setup)
+    except Exception as error:
+        connection.send((number, _portable(error)))
+    else:
+        connection.send((number, None))
+        asyncio.run(_serve(connection, server))
