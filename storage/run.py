@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import zarr
 
     from storage.query import Query
+    from storage.views.tokens import Conversation
 
 PARTITION_BYTES = 32 << 20
 PARTITION_FILES = 256
@@ -43,6 +44,12 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<Run {self.path}: {self.status}, step {self.step}>"
+
+    def _repr_html_(self) -> str:
+        from storage.views.overview import Overview
+        from storage.views.pages import render
+
+        return render("cell.html", run=Overview(self._now()))
 
     @property
     def path(self) -> str:
@@ -75,6 +82,12 @@ class Run:
         history = self._now()
         evaluated = [part for _, result in sorted(history.evaluations.done.items()) for part in result.parts]
         return self._frame([part.file for part in history.parts + evaluated], TRAJECTORIES, query)
+
+    def trajectory(self, trajectory_id: str, colour: Literal["logprob", "gap", "version"] = "logprob") -> Conversation:
+        """One trajectory, which a notebook displays as a conversation with its sampled tokens coloured."""
+        from storage.views.tokens import conversation
+
+        return conversation(self._now(), trajectory_id, colour)
 
     def ledger(self, query: str | None = None) -> dd.DataFrame:
         """What became of each training trajectory, and at which step."""

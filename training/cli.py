@@ -10,7 +10,7 @@ from typing import NoReturn
 from storage.errors import InputError, RunError
 from storage.terminal import plain
 
-COMMANDS = ("train",)
+COMMANDS = ("train", "eval", "diff", "reproduce", "worker", "launch", "show", "report", "rescore", "import")
 
 
 def parser() -> argparse.ArgumentParser:
@@ -53,3 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 141
     sys.exit(status)
+
+
+if __name__ == "__main__":
+    main()

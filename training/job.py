@@ -27,9 +27,9 @@ def start(config: Recipe = None, *overrides: str, client: Client | None = None) 
 
     Without a `client` or `cluster.address`, the job starts a cluster of its own.
     """
-    from training.driver import Driver
+    from training.driver import prepare
 
-    driver = Driver(load_config(config, *overrides), client)
+    driver = prepare(load_config(config, *overrides), client)
     return Job(driver.session, driver.run)
 
 
@@ -59,6 +59,17 @@ class Job:
     def __repr__(self) -> str:
         progress = self._session.progress
         return f"<Job {self._session.folder.url}: {self.status}, step {progress.step} of {progress.steps}>"
+
+    def _repr_html_(self) -> str:
+        from storage.views.overview import Overview
+        from storage.views.pages import render
+
+        session, status = self._session, self.status
+        facts = {"Now": session.progress.doing} if status == "running" else {}
+        facts |= {"Error": str(self._error)} if self._error else {}
+        run = Overview(self.run._now()) if session.opened.is_set() else None
+        dashboard = status == "running" and session.progress.dashboard
+        return render("cell.html", run=run, path=session.folder.url, status=status, facts=facts, dashboard=dashboard)
 
     @property
     def status(self) -> Literal["running", "finished", "stopped", "failed"]:

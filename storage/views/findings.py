@@ -1,0 +1,131 @@
+"""What an expert would look for in a run, in plain words."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from storage.views.overview import Overview, Series, clip, mean, score_label
+
+SOLVED = 0.7
+"""From this pass rate on, equal rewards and low entropy are what success looks like."""
+
+
+class Finding(NamedTuple):
+    title: str
+    text: str
+    warning: bool = True
+
+
+def findings(run: Overview) -> list[Finding]:
+    """They describe the run as it is now, so a fault that it has outgrown is not among them."""
+    checks = (_driver, _signal, _answers, _entropy, _gap, _overfitting, _idleness)
+    return sorted((finding for check in checks for finding in check(run)), key=lambda finding: not finding.warning)
+
+
+def _window(run: Overview) -> int:
+    return min(50, max(3, run.step // 5))
+
+
+def _after(run: Overview, series: Series, start: int) -> float:
+    return mean([series[step] for step in range(start + 1, start + _window(run) + 1) if step in series])
+
+
+def _now(run: Overview, name: str) -> float:
+    return _after(run, run.metrics[name], run.step - _window(run))
+
+
+def _driver(run: Overview) -> Iterator[Finding]:
+    if why := run.gone():
+        yield Finding("The driver seems to be gone", f"The run has not ended, but {why}. The same command resumes it.")
+
+
+def _signal(run: Overview) -> Iterator[Finding]:
+    share, passed = _now(run, "no_signal_fraction"), _now(run, "pass_rate")
+    if not share > 0.5:
+        return
+    fact = (
+        f"In {share:.0%} of recent groups all rewards are equal, so they teach nothing; {passed:.0%} of answers pass."
+    )
+    if passed >= SOLVED and passed > _after(run, run.metrics["pass_rate"], 0) + 0.1:
+        yield Finding("The model has learnt most prompts", f"{fact} Give it harder prompts.", warning=False)
+        return
+    advice = "Check that the reward tells answers apart, then try easier prompts or a larger rollout.group_size."
+    if passed >= SOLVED:
+        advice = "The prompts are too easy: use harder ones, or set filter.retire_above."
+    yield Finding("Most groups have no signal", f"{fact} {advice}")
+
+
+def _answers(run: Overview) -> Iterator[Finding]:
+    if (share := _now(run, "truncated_fraction")) > 0.25:
+        text = f"{share:.0%} of recent answers reach the length limit and are scored unfinished."
+        yield Finding("Answers are cut off", f"{text} Raise rollout.max_new_tokens, or reward stopping.")
+    if (share := _now(run, "unscored") / (_now(run, "episodes") or math.nan)) > 0.1:
+        text = f"{share:.0%} of recent episodes have no reward and are not trained on."
+        yield Finding("Episodes go unscored", f"{text} For the errors: rollbook show RUN --query 'reward is None'")
+
+
+def _entropy(run: Overview) -> Iterator[Finding]:
+    # A step without signal measures no entropy, and a collapsed run has only such steps: take the last that did.
+    values, window = list(run.metrics["entropy"].values()), _window(run)
+    first, last = mean(values[:window]), mean(values[window:][-window:])
+    if last < min(first / 4, 0.5) and not _now(run, "pass_rate") >= SOLVED:
+        text = f"It fell from {first:.2f} to {last:.2f} with the task unsolved, so the model has stopped exploring."
+        yield Finding(
+            "Entropy has collapsed", f"{text} Lower train.lr, or raise train.clip_high or train.entropy_bonus."
+        )
+
+
+def _gap(run: Overview) -> Iterator[Finding]:
+    title, metrics = "Sampler and trainer disagree", run.metrics
+    exact = [
+        gap
+        for step, gap in metrics["logprob_gap"].items()
+        if metrics["staleness_max"].get(step) == 0 and not metrics["groups_replayed"].get(step)
+    ]
+    # bfloat16 alone gives about 0.01. With top-p the two differ by design.
+    if (gap := mean(exact[-_window(run) :])) > 0.05 and run.setting("rollout", "top_p") in (None, 1):
+        text = f"On the same weights, their logprobs differ by {gap:.2f} a token, which is more than rounding explains."
+        yield Finding(title, f"{text} Check model.dtype and the engine, and colour a trajectory by gap.")
+    elif (gap := _now(run, "logprob_gap")) > 0.3:
+        text = f"Their logprobs differ by {gap:.2f} a token, so training is far off policy."
+        yield Finding(
+            title, f"{text} Lower rollout.max_staleness, replay.fraction or train.lr, or raise rollout.top_p."
+        )
+
+
+def _overfitting(run: Overview) -> Iterator[Finding]:
+    rewards, falls = run.metrics["reward_mean"], []
+    for dataset in run.evals:
+        for name, (values, errors) in run.scores(dataset).items():
+            peak, last = max(values, key=values.__getitem__), max(values)
+            noise = 2 * math.hypot(errors.get(peak, 0), errors.get(last, 0)) or 0.05 * abs(values[peak])
+            before, after = (_after(run, rewards, max(0, step - _window(run))) for step in (peak, last))
+            if values[peak] - values[last] > noise and after > before:
+                falls.append(
+                    f"From step {peak} to {last}, training reward rose from {before:.3f} to {after:.3f} while "
+                    f"{score_label(name)} on {clip(dataset, 60)} fell from {values[peak]:.3f} to {values[last]:.3f}."
+                )
+    if falls:
+        advice = "The model may be overfitting, forgetting or gaming the reward: read its newest answers."
+        yield Finding("Evaluation falls while reward rises", f"{falls[0]} {advice}")
+
+
+def _idleness(run: Overview) -> Iterator[Finding]:
+    # In a synchronous run the two take turns by design. In any run, the first step waits for all of its rollouts.
+    ahead, seconds = run.setting("rollout", "max_staleness"), run.metrics["seconds"]
+    if not ahead or run.step < 5 + ahead:
+        return
+    # For the last steps of a run there is nothing left to generate.
+    start = run.step - ahead - _window(run)
+    trainer, generators = (
+        _after(run, run.metrics[name], start) / (_after(run, seconds, start) or math.nan)
+        for name in ("generate_seconds", "generators_idle_seconds")
+    )
+    if trainer > 0.5:
+        advice = "Give more devices to rollout.workers."
+        if generators > 0.5:
+            advice = "The generators wait too, for slow rewards, tools or stragglers: raise rollout.max_staleness."
+        yield Finding("The trainer is idle", f"It waits for rollouts {trainer:.0%} of the time. {advice}")
+    elif generators > 0.5:
+        text = f"They have nothing to do {generators:.0%} of the time."
+        yield Finding("The generators are idle", f"{text} Move devices from rollout.workers to train.workers.")

@@ -1,0 +1,37 @@
+"""HTML from templates, in which every value is text."""
+
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+
+from storage.terminal import plain
+from storage.views.findings import findings
+from storage.views.overview import Series, clip, thin
+
+
+def _inert(value: Any) -> Any:
+    """Autoescaping deals with markup; this, with escape codes and the characters that reorder a line."""
+    return plain(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _sparkline(series: Series) -> str:
+    """The points of an SVG line that fills a box of 100 by 100."""
+    values = thin(series, 120)[1]
+    low, high = min(values), max(values)
+    heights = [(high - value) / (high - low) if high > low else 0.5 for value in values]
+    return " ".join(f"{100 * n / (len(values) - 1):.1f},{100 * height:.1f}" for n, height in enumerate(heights))
+
+
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("storage.views"),
+    autoescape=True,
+    finalize=_inert,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+TEMPLATES.filters |= {"findings": findings, "sparkline": _sparkline, "clip": clip}
+
+
+def render(template: str, **values: Any) -> str:
+    return TEMPLATES.get_template(template).render(values)

@@ -1,0 +1,120 @@
+"""One self-contained page about one or several runs, of a bounded size."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from bokeh.embed import components
+from bokeh.models import BasicTicker, ColumnDataSource, HoverTool, NumeralTickFormatter
+from bokeh.models.renderers.renderer import DataRenderer
+from bokeh.plotting import figure
+from bokeh.resources import Resources
+from markupsafe import Markup
+
+from storage.history import History
+from storage.views.overview import MAX_DATASETS, Overview, Series, clip, score_label, spread, thin
+from storage.views.pages import render
+from storage.views.rollouts import Rollouts
+from storage.views.tokens import Conversation, Reader
+
+COLOURS = ("#2f6fdb", "#e8772e", "#2a9d68", "#d1435b", "#8a5cd0", "#8c6248", "#d565b5", "#1aa5b8")
+CURVES = {
+    "reward_mean": "Training reward",
+    "pass_rate": "Training pass rate",
+    "length_mean": "Tokens an answer",
+    "entropy": "Entropy",
+    "no_signal_fraction": "Groups without signal",
+    "truncated_fraction": "Answers cut off",
+    "logprob_gap": "Logprob gap, sampler to trainer",
+    "grad_norm": "Gradient norm",
+    "loss": "Loss",
+    "kl": "KL from the starting model",
+    "clip_fraction": "Tokens clipped",
+    "staleness_mean": "Staleness",
+    "seconds": "Seconds a step",
+    "tokens_per_second": "Tokens a second",
+}
+MAX_COMPONENTS = 6
+POINTS = 250
+ROLLOUTS = 240
+ROLLOUT_TOKENS = 400
+ROLLOUT_BYTES = 2_000_000
+
+
+class Line(NamedTuple):
+    colour: str
+    values: Series
+    errors: Series
+
+
+def report(histories: Sequence[History]) -> str:
+    """The page, for at most as many runs as there are `COLOURS`."""
+    runs = [Overview(history) for history in histories]
+    if len({run.name for run in runs}) < len(runs):
+        for run in runs:
+            run.name = clip(run.path, 80)
+    charts = _evaluation(runs) | _training(runs)
+    plots = [_plot(name, lines) for (_, name), lines in charts.items()]
+    script, divs = components(plots) if plots else ("", ())
+    return render(
+        "report.html",
+        runs=list(zip(runs, COLOURS, strict=False)),
+        charts=[(title, Markup(div)) for (title, _), div in zip(charts, divs, strict=True)],
+        scripts=Markup(Resources("inline", components=["bokeh"], log_level="warn").render_js() + script),
+        cards=[card for run in runs for card in _cards(run, len(runs))],
+    )
+
+
+def _evaluation(runs: list[Overview]) -> dict[tuple[str, str], list[Line]]:
+    """The lines of each chart, by its title and its metric."""
+    charts: dict[tuple[str, str], list[Line]] = {}
+    for run, colour in zip(runs, COLOURS, strict=False):
+        for dataset in run.evals:
+            for name, score in run.scores(dataset).items():
+                charts.setdefault((f"{clip(dataset, 60)}: {score_label(name)}", name), []).append(Line(colour, *score))
+    return dict(list(charts.items())[:MAX_DATASETS])
+
+
+def _training(runs: list[Overview]) -> dict[tuple[str, str], list[Line]]:
+    parts = sorted({name for run in runs for name in run.metrics if name.startswith("reward/")})
+    # A reward's only component would repeat the reward.
+    titles = CURVES | {name: clip(name, 60) for name in parts[:MAX_COMPONENTS] if len(parts) > 1}
+    return {
+        (title, name): [Line(colour, run.metrics[name], {}) for run, colour in zip(runs, COLOURS, strict=False)]
+        for name, title in titles.items()
+        if any(any(run.metrics[name].values()) for run in runs) or (name == "reward_mean" and any(r.step for r in runs))
+    }
+
+
+def _plot(metric: str, lines: list[Line]) -> figure:
+    """No name goes into a plot: Bokeh reads LaTeX in its labels and HTML in its tooltips. The page writes them."""
+    plot = figure(height=190, sizing_mode="stretch_width", tools="box_zoom,reset", toolbar_location="above")
+    plot.toolbar.update(logo=None, autohide=True)
+    plot.update(toolbar_inner=True, outline_line_color=None, min_border_left=46, min_border_right=14)
+    for axis in plot.axis:
+        axis.update(axis_line_color=None, minor_tick_line_color=None, major_tick_line_color=None)
+    plot.xaxis.ticker, plot.xgrid.visible = BasicTicker(min_interval=1, desired_num_ticks=5), False
+    if metric.startswith("pass_") or metric.endswith("_fraction"):
+        plot.yaxis.formatter = NumeralTickFormatter(format="0.[00]%")
+    curves: list[DataRenderer] = []
+    for colour, series, errors in (line for line in lines if line.values):
+        steps, values = ([float(f"{number:.6g}") for number in numbers] for numbers in thin(series, POINTS))
+        source = ColumnDataSource({"x": steps, "y": values})
+        curves.append(plot.line(source=source, color=colour, line_width=2))
+        if len(steps) <= 20:
+            curves.append(plot.scatter(source=source, color=colour, size=6))
+        if marked := spread([step for step in errors if step in series], 40):
+            low, high = ([series[step] + sign * errors[step] for step in marked] for sign in (-1, 1))
+            plot.segment(marked, low, marked, high, color=colour, alpha=0.4, line_width=2)
+    plot.add_tools(HoverTool(renderers=curves, tooltips=[("step", "@x{0,0}"), ("value", "@y")], visible=False))
+    return plot
+
+
+def _cards(run: Overview, runs: int) -> list[Markup]:
+    """The run's share of the sample. Where rollouts are long, there are fewer."""
+    rollouts = Rollouts(run.history).sample(ROLLOUTS // runs)
+    reader, name = Reader(run.history), run.name if runs > 1 else None
+    talks = (Conversation(rollout, reader.pieces(rollout, ROLLOUT_TOKENS)) for rollout in rollouts)
+    cards = [Markup(render("conversation.html", conversation=talk, name=name)) for talk in talks]
+    while sum(len(card.encode()) for card in cards) > ROLLOUT_BYTES // runs:
+        cards = spread(cards, len(cards) * 9 // 10)
+    return cards

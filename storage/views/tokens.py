@@ -1,0 +1,134 @@
+"""A trajectory as a conversation whose sampled tokens carry their numbers."""
+
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+from huggingface_hub import try_to_load_from_cache
+from tokenizers import Tokenizer
+
+from storage.errors import DamageError, InputError, nearest
+from storage.history import History
+from storage.tensors import open_group
+from storage.views.overview import clip
+from storage.views.pages import render
+from storage.views.rollouts import Rollout, Rollouts
+from storage.views.text import rollout_text
+
+COLOURS = ("logprob", "gap", "version")
+# Bytes that never make a character must not swallow the rest of a turn.
+MAX_JOINED = 32
+
+
+class Piece(NamedTuple):
+    """Whole characters: one sampled token, the few that share a character, or a stretch that was not sampled."""
+
+    speaker: Literal["given", "model", "skipped"]
+    text: str
+    logprob: float | None = None
+    gap: float | None = None
+    """The trainer's logprob minus the sampler's, if the trainer computed it."""
+    version: int | None = None
+
+    def shades(self) -> str:
+        """The CSS variables from which each colouring takes its strength or its hue."""
+        unlikely, apart = 1 - math.exp(min(0.0, self.logprob or 0.0)), math.sqrt(min(1.0, abs(self.gap or 0.0)))
+        return f"--l:{unlikely:.2f};--g:{apart:.2f};--v:{(210 + 67 * (self.version or 0)) % 360}"
+
+
+@dataclass(frozen=True, repr=False)
+class Conversation:
+    """One trajectory, which displays in a notebook's cell and prints as text."""
+
+    rollout: Rollout
+    pieces: list[Piece]
+    colour: str = "logprob"
+
+    def turns(self) -> list[tuple[str, list[Piece]]]:
+        return [(speaker, list(pieces)) for speaker, pieces in groupby(self.pieces, lambda piece: piece.speaker)]
+
+    def __repr__(self) -> str:
+        return rollout_text(self.rollout)
+
+    def _repr_html_(self) -> str:
+        return render("cell.html", conversation=self)
+
+
+def conversation(history: History, trajectory_id: str, colour: str) -> Conversation:
+    if colour not in COLOURS:
+        raise InputError(f"there is no colour {colour!r}; {nearest(str(colour), COLOURS)}")
+    rollout = Rollouts(history).named(trajectory_id)
+    return Conversation(rollout, Reader(history).pieces(rollout), colour)
+
+
+class Reader:
+    def __init__(self, history: History) -> None:
+        self._history, self._tokenizer = history, _tokenizer(history)
+        self._step: int | None = None
+        self._trained: dict[str, np.ndarray] = {}
+
+    def pieces(self, rollout: Rollout, limit: int | None = None) -> list[Piece]:
+        """With a `limit`, only that many sampled tokens, from both ends, and long given stretches are clipped."""
+        row, characters = rollout.row, limit and 4 * limit
+        if self._tokenizer and row["token_ids"]:
+            return [p._replace(text=clip(p.text, characters)) for p in self._decode(rollout, self._tokenizer, limit)]
+        prompt, completion = (clip(row[column] or "", characters) for column in ("prompt", "completion"))
+        return [Piece("given", prompt), Piece("model", completion)]
+
+    def _decode(self, rollout: Rollout, tokenizer: Tokenizer, limit: int | None) -> Iterator[Piece]:
+        ids, logprobs, versions = (rollout.row[column] for column in ("token_ids", "logprobs", "versions"))
+        trained, own = self._trainers(rollout), [version >= 0 for version in versions]
+        sampled = np.flatnonzero(own).tolist()
+        skipped = range(sampled[limit // 2], sampled[-limit // 2]) if limit and len(sampled) > limit else range(0)
+        before = start = 0
+        while start < len(ids):
+            first = skipped.stop if start in skipped else start + 1 if own[start] else [*own, True].index(True, start)
+            # The piece before is decoded too, since some tokenizers drop a space that begins a text.
+            for end in range(first, first + MAX_JOINED):
+                text = tokenizer.decode(ids[before:end], skip_special_tokens=False)
+                if not text.endswith("\ufffd") or end == len(ids) or own[end] != own[start]:
+                    break
+            known = tokenizer.decode(ids[before:start], skip_special_tokens=False)
+            text = text[len(known) :] if text.startswith(known) else tokenizer.decode(ids[start:end], False)
+            if start in skipped:
+                yield Piece("skipped", f"{end - start:,} tokens are left out")
+            elif own[start]:
+                logprob = sum(logprobs[start:end])
+                gap = math.nan if trained is None else float(trained[start:end].sum()) - logprob
+                yield Piece("model", text, logprob, None if math.isnan(gap) else gap, versions[end - 1])
+            else:
+                yield Piece("given", text)
+            before, start = start, end
+
+    def _trainers(self, rollout: Rollout) -> np.ndarray | None:
+        """The trainer's logprob of each token. One step's are kept, since rollouts come in step order."""
+        outcome = self._history.outcomes.get(rollout.step or 0) if rollout.fate else None
+        if outcome is None or not any(file.path.startswith("tensors/") for file in outcome.files):
+            return None
+        if self._step != outcome.step:
+            group = open_group(self._history.folder, outcome.files)
+            ids, offsets, logprobs = (
+                np.asarray(group[f"steps/{outcome.step}/{name}"]) for name in ("trajectory_id", "offsets", "logprobs")
+            )
+            self._step, self._trained = outcome.step, dict(zip(ids, np.split(logprobs, offsets[1:]), strict=False))
+        return self._trained.get(rollout.row["trajectory_id"])
+
+
+def _tokenizer(history: History) -> Tokenizer | None:
+    """That of the newest export, or of the base model if it is on this machine. Nothing is fetched from the hub."""
+    models, pins, name = history.saved["model"], history.record.pins, "tokenizer.json"
+    for file in models[max(models)].files if models else ():
+        # A run is often copied without its models.
+        with suppress(DamageError):
+            if file.path.endswith(f"/{name}"):
+                return Tokenizer.from_buffer(history.folder.read(file))
+    path = pins and (try_to_load_from_cache(pins.model, name, revision=pins.revision) if pins.revision else None)
+    path = path or (pins and f"{pins.model}/{name}")
+    with suppress(OSError, ValueError):
+        return Tokenizer.from_buffer(Path(path).read_bytes()) if isinstance(path, str) else None
+    return None
