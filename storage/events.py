@@ -35,6 +35,8 @@ class Origin(Stored):
     code: dict[str, str] = {}
     """The text of the user's Python files, by path."""
     packages: dict[str, str] = {}
+    working_directory: str | None = None
+    """What relative paths in the config start from."""
     git_commit: str | None = None
     git_dirty: bool | None = None
 

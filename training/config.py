@@ -280,7 +280,14 @@ class Config(Section):
             raise ValueError("replay.sources and replay.query do nothing while replay.fraction is 0")
         if self.eval.every and not (self.data.eval or self.eval.command or self.eval.external):
             raise ValueError("eval.every needs data.eval or eval.command; eval.external=true only exports the models")
+        temperatures = (self.rollout.temperature, self.eval.temperature or 1)
+        if self.rollout.engine == "vllm" and not all(0.01 <= temperature <= 2 for temperature in temperatures):
+            raise ValueError("with vLLM, rollout.temperature and eval.temperature must be from 0.01 to 2")
         return self
+
+    def replace(self, section: str, **values: Any) -> Self:
+        """A copy with other `values` in one section. They are not checked."""
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
 
     @property
     def replayed_per_step(self) -> int:

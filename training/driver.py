@@ -3,23 +3,23 @@
 import asyncio
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from distributed import Client
 
 from dataflow.placement import EVALUATOR, GENERATOR, Needs
 from rollout.worker import RolloutWorker
 from storage import dumping
+from storage.events import Record
 from storage.folder import Folder
 from storage.history import History
 from storage.writer import check_target
-from training import harness
+from training import trackers
 from training.config import Config
 from training.evaluator import Evaluator, pending
 from training.generators import Generators
 from training.inputs import Inputs, new_directory
 from training.keeping import Keeper
-from training.loop import Loop
+from training.loop import Loop, Plans
 from training.planner import Planner
 from training.ranks import Trainer
 from training.session import Session, background
@@ -34,29 +34,45 @@ class Workers:
     rank: type | None = None
 
 
+def prepare(config: Config, client: Client | None = None, workers: Workers | None = None) -> "Driver":
+    """Raises InputError for whatever is wrong with `config`, and has then changed nothing."""
+    folder = Folder(config.run.dir or new_directory("run"))
+    before = check_target(folder)
+    inputs = Inputs.read(on_client(config, client), before.pins if before else None, draws=config.fresh_per_step > 0)
+    if before:
+        inputs.check_resume(before, folder.url)
+    history = History(folder) if before else None
+    driver = Driver(inputs, folder, before or Record(), Planner(inputs, folder, history), client, workers)
+    if history:
+        driver.session.progress.step = history.step
+        finished = history.ended is not None and history.ended.status == "finished"
+        driver.done = finished and history.step >= config.run.steps and not (driver.evaluates and pending(history))
+    return driver
+
+
+def on_client(config: Config, client: Client | None) -> Config:
+    return config.replace("cluster", address=client.scheduler and client.scheduler.address) if client else config
+
+
 class Driver:
-    def __init__(self, config: Config, client: Client | None = None, workers: Workers | None = None) -> None:
-        """Raises InputError for whatever is wrong with `config`, and has then changed nothing."""
+    def __init__(
+        self,
+        inputs: Inputs,
+        folder: Folder,
+        identity: Record,
+        plans: Plans,
+        client: Client | None = None,
+        workers: Workers | None = None,
+    ) -> None:
+        trackers.check(inputs.config.track)
+        self._inputs, self._identity, self._plans = inputs, identity, plans
         self._client, self._workers = client, workers or Workers()
-        folder = Folder(config.run.dir or new_directory("run"))
-        self._before = before = check_target(folder)
-        if client:
-            config = _with(config, "cluster", address=client.scheduler and client.scheduler.address)
-        harness.check(config.eval)
-        self._inputs = inputs = Inputs.read(config, before.pins if before else None, draws=config.fresh_per_step > 0)
-        if before:
-            inputs.check_resume(before, folder.url)
-        history = History(folder) if before else None
-        self._planner = Planner(inputs, folder, history)
-        self._evaluates = bool(config.data.eval or config.eval.command) and not config.eval.external
-        self.session = Session(folder, config.run.steps)
-        self._done = history is not None and self._is_done(history)
-        if history:
-            self.session.progress.step = history.step
+        self.evaluates, self.done = inputs.evaluates and not inputs.config.eval.external, False
+        self.session = Session(folder, inputs.config.run.steps)
 
     async def run(self) -> None:
         config, session = self._inputs.config, self.session
-        if self._done:
+        if self.done:
             session.progress.note(f"This run has finished {session.progress.step} steps. Raise run.steps to extend it.")
             session.opened.set()
             return
@@ -71,15 +87,15 @@ class Driver:
     async def _train(self, site: Site, tasks: asyncio.TaskGroup) -> None:
         inputs, session, progress = self._inputs, self.session, site.progress
         staleness = inputs.config.rollout.max_staleness
-        config = _with(
-            inputs.config, "rollout", max_staleness=int(site.layout.overlap) if staleness is None else staleness
+        config = inputs.config.replace(
+            "rollout", max_staleness=int(site.layout.overlap) if staleness is None else staleness
         )
-        inputs.config = config = _with(config, "run", dir=config.run.dir or session.folder.url)
+        inputs.config = config = config.replace("run", dir=config.run.dir or session.folder.url)
         budget, setup, cls = Budget(site), inputs.worker_setup(session.folder), self._workers.generator
         trainer = Trainer(site, budget, self._workers.rank, inputs)
         generators = None
         if workers := site.layout.roles[GENERATOR]:
-            grows = config.rollout.workers is None and config.fresh_per_step > 0
+            grows = config.rollout.workers is None and bool(inputs.prompts)
             generators = Generators(site, budget, GENERATOR, workers, cls, setup, grows)
         spare, count = site.layout.roles[EVALUATOR], min(config.eval.max_concurrent, len(site.layout.roles[EVALUATOR]))
         # Each has a budget of its own, so that a failing evaluator cannot end the training.
@@ -87,32 +103,46 @@ class Driver:
         pools = [generators, *lanes] if generators else lanes
 
         progress.doing = "loading the model"
+        if generators and site.layout.shared:
+            # vLLM wants its whole share of a GPU free when it starts.
+            await generators.start()
+            await generators.sleep()
         await asyncio.gather(trainer.start(), *(pool.start() for pool in pools))
-        writer, history = session.open(inputs.record(config, self._before), site)
+        writer, history = session.open(inputs.record(self._identity), site)
+        session.afterwards.enter_context(trackers.Trackers(config, writer.folder, writer.record.run_id, progress))
         if config.track.tensors.enabled:
             dumping.configure(setup.dumps, "driver", verbose=setup.verbose_dumps)
         for note in _notes(config, history):
             progress.note(note)
         for pool in pools:
             tasks.create_task(pool.recruit(tasks))
-        await self._planner.begin(site, writer, history, generators, tasks)
+        await self._plans.begin(site, writer, history, generators, tasks)
         aside: list[Generators | None] = [None] * config.eval.max_concurrent if config.eval.command else [*lanes]
         evaluator = None
-        if self._evaluates:
+        if self.evaluates:
             evaluator = Evaluator(inputs, writer.folder, writer.record.run_id, aside or [generators], progress)
-        keeper = Keeper(config, trainer, writer, history, tasks)
-        await Loop(
-            config, writer, self._planner, trainer, keeper, progress, tasks, generators, evaluator, bool(aside)
-        ).run(history)
+        keeper = Keeper(config, inputs.evaluates or config.eval.external, trainer, writer, history, tasks)
+        parts = (
+            self._plans,
+            trainer,
+            keeper,
+            progress,
+            tasks,
+            generators,
+            bool(inputs.prompts),
+            evaluator,
+            bool(aside),
+        )
+        await Loop(config, writer, *parts).run(history)
         for pool in pools:
             await pool.flush()
 
     def _needs(self) -> Needs:
         config = self._inputs.config
-        samples = self._evaluates and not config.eval.command
+        samples = self.evaluates and not config.eval.command
         evaluators = (config.eval.workers if config.eval.every else config.eval.workers or 0) if samples else 0
         staleness = config.rollout.max_staleness
-        if config.fresh_per_step:
+        if self._inputs.prompts:
             overlap = None if staleness is None else staleness > 0
             return Needs(
                 config.rollout.workers, config.train.workers, evaluators, config.rollout.tensor_parallel, overlap
@@ -120,15 +150,6 @@ class Driver:
         # Offline, an engine is wanted only to evaluate, and it takes turns with the trainer.
         generators = int(samples and not evaluators)
         return Needs(generators, config.train.workers, evaluators or 0, config.rollout.tensor_parallel, False)
-
-    def _is_done(self, history: History) -> bool:
-        finished = history.ended is not None and history.ended.status == "finished"
-        awaited = self._evaluates and pending(history)
-        return finished and history.step >= self._inputs.config.run.steps and not awaited
-
-
-def _with(config: Config, section: str, **changes: Any) -> Config:
-    return config.model_copy(update={section: getattr(config, section).model_copy(update=changes)})
 
 
 def _notes(config: Config, history: History) -> Iterator[str]:
@@ -142,10 +163,7 @@ def _notes(config: Config, history: History) -> Iterator[str]:
         yield f"Resuming after step {history.step}."
         for section, values in new.config.items():
             for key, value in values.items():
-                if (
-                    (was := old.config.get(section, {}).get(key, value)) != value
-                    and section != "cluster"
-                    and key != "dir"
-                ):
+                was = old.config.get(section, {}).get(key, value)
+                if was != value and section != "cluster" and key != "dir":
                     yield f"{section}.{key} was {was!r:.60} and is now {value!r:.60}."
         yield from (f"{path} has changed." for path, text in new.code.items() if old.code.get(path, text) != text)

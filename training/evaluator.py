@@ -27,10 +27,10 @@ from training.progress import SAMPLE_ROWS, Evaluated, Progress
 from training.selection import mean
 
 
-def pending(history: History, first: bool = True) -> dict[int, Saved | None]:
-    """The models that are due and have no result or failure yet. Step 0 is the starting model, which has no files."""
-    due: dict[int, Saved | None] = {0: None} if first else {}
-    due |= {step: saved for step, saved in sorted(history.saved["model"].items()) if saved.evaluate}
+def pending(history: History, every: bool = False) -> dict[int, Saved | None]:
+    """The models that are due, or else `every` one, with no result or failure yet. Step 0's has no files."""
+    due: dict[int, Saved | None] = {0: None}
+    due |= {step: saved for step, saved in sorted(history.saved["model"].items()) if saved.evaluate or every}
     return {step: saved for step, saved in due.items() if not history.evaluations.finished(step)}
 
 

@@ -51,7 +51,8 @@ class Generators:
         self._idle, self._idle_since = 0.0, time.monotonic()
 
     async def start(self) -> None:
-        await asyncio.gather(*map(self._join, self._first))
+        workers, self._first = self._first, []
+        await asyncio.gather(*(self._join(worker, expected=True) for worker in workers))
 
     async def recruit(self, tasks: asyncio.TaskGroup) -> None:
         """For as long as the run lasts, replace workers that are lost."""
@@ -138,7 +139,7 @@ class Generators:
             waited = 0.0 if self._joining else waited + 0.05
         return min(self._members, key=lambda member: member.load)
 
-    async def _join(self, worker: Worker) -> None:
+    async def _join(self, worker: Worker, expected: bool = False) -> None:
         site = self._site
         threads = site.layout.threads(self._role, worker)
         group = WorkerGroup(
@@ -160,7 +161,7 @@ class Generators:
             self._members.append(member)
             await self._drop(member, error)
         else:
-            if worker not in self._first or self._lost_at:
+            if not expected:
                 took = time.monotonic() - self._lost_at.pop(0) if self._lost_at else 0.0
                 site.record(self._role, str(worker), f"joined at version {self.version}", recovered_in=took)
         finally:

@@ -22,8 +22,10 @@ from storage.errors import InputError
 from storage.events import Origin, Pins, Record
 from storage.folder import Folder
 from storage.models import model_folder
+from training import harness
 from training.algorithms import ADVANTAGES, LOSSES
 from training.config import Config
+from training.credentials import redacted
 
 PACKAGES = ("rollbook", "torch", "transformers", "tokenizers", "dask", "pyarrow", "zarr", "numpy", "vllm", "peft")
 _PROMPTS_TRIED = 2000
@@ -39,18 +41,33 @@ class Inputs:
     episodes: Episodes
     prompts: Prompts | None
     eval_sets: dict[str, Prompts]
+    evaluates: bool
 
     @classmethod
-    def read(cls, config: Config, before: Pins | None = None, draws: bool = True) -> "Inputs":
-        """`before` holds what a resumed run has pinned. Without `draws`, no training prompts are read."""
+    def read(
+        cls,
+        config: Config,
+        before: Pins | None = None,
+        *,
+        draws: bool = True,
+        evaluates: bool = True,
+        recorded: dict[str, str] | None = None,
+    ) -> "Inputs":
+        """Read the training prompts if it `draws` them, and the held-out ones if it `evaluates`.
+
+        `before` holds what an earlier driver pinned. Files whose text is `recorded` are not read again.
+        """
         data, rollout, objective = config.data, config.rollout, config.train.objective
         if draws and not data.train:
             raise InputError("data.train is needed: a file of prompts. To train with none, set replay.fraction=1")
-        eval_sources = {} if config.eval.command else data.eval
+        eval_sources = data.eval if evaluates and not config.eval.command else {}
         plays = draws or bool(eval_sources)
         specs = [source.path for source in (*data.train * draws, *eval_sources.values())]
         specs += [*config.reward.functions, rollout.agent or "", rollout.env or "", *rollout.tools] * plays
-        code = Code.read([*specs, objective.advantage, objective.loss])
+        specs, recorded = [*specs, objective.advantage, objective.loss], recorded or {}
+        code = Code(recorded | Code.read(spec for spec in specs if spec.rpartition(":")[0] not in recorded).files)
+        if evaluates:
+            harness.check(config.eval)
         prompts = Prompts(data.train, data, code) if draws else None
         eval_sets = {name: Prompts([source], data, code, name) for name, source in eval_sources.items()}
         sets = {"data.train": prompts} if prompts else {}
@@ -79,7 +96,8 @@ class Inputs:
             data=prompts.fingerprint if prompts else None,
         )
         episodes = Episodes(rollout if plays else type(rollout)(), chat, code)
-        inputs = cls(config, code, pins, template, chat, episodes, prompts, eval_sets)
+        evaluates = evaluates and bool(eval_sets or config.eval.command)
+        inputs = cls(config, code, pins, template, chat, episodes, prompts, eval_sets, evaluates)
         inputs.advantage()
         for key, found in sets.items():
             spread = range(0, len(found), -(-len(found) // _PROMPTS_TRIED))
@@ -121,10 +139,10 @@ class Inputs:
             verbose_dumps=config.track.tensors.verbose,
         )
 
-    def record(self, config: Config, before: Record | None, **fields: str) -> Record:
-        """The record of a new run, or of the run that `before` began, as this driver sees it."""
-        kept = {"run_id": before.run_id} if before else {}
-        return Record(**dict(origin(config.model_dump(mode="json"), self.code)), pins=self.pins, **kept | fields)  # type: ignore[arg-type]
+    def record(self, identity: Record) -> Record:
+        """`identity`, a run's id and provenance, with this driver's settings and software."""
+        found = origin(self.config.model_dump(mode="json"), self.code)
+        return identity.model_copy(update=dict(found) | {"pins": self.pins})
 
     def check_resume(self, before: Record, url: str) -> None:
         """Refuse whatever would change the meaning of the rows and checkpoints that are already there."""
@@ -152,7 +170,14 @@ def origin(config: dict[str, object], code: Code) -> Origin:
             continue
     commit, changes = _git("rev-parse", "HEAD"), _git("status", "--porcelain", "--untracked-files=no")
     dirty = None if commit is None or changes is None else bool(changes)
-    return Origin(config=config, code=code.files, packages=packages, git_commit=commit, git_dirty=dirty)
+    return Origin(
+        config=redacted(config),
+        code=code.files,
+        packages=packages,
+        working_directory=os.getcwd(),
+        git_commit=commit,
+        git_dirty=dirty,
+    )
 
 
 def new_directory(label: str) -> str:

@@ -12,10 +12,17 @@ from training.ranks import Trainer
 
 class Keeper:
     def __init__(
-        self, config: Config, trainer: Trainer, writer: Writer, history: History, tasks: asyncio.TaskGroup
+        self,
+        config: Config,
+        evaluates: bool,
+        trainer: Trainer,
+        writer: Writer,
+        history: History,
+        tasks: asyncio.TaskGroup,
     ) -> None:
         self._config, self._trainer, self._writer, self._tasks = config, trainer, writer, tasks
         self._saved, self._evaluations = history.saved, history.evaluations
+        self._evaluates = evaluates
         self._sealing: asyncio.Task[None] | None = None
 
     async def after(self, step: int) -> Saved | None:
@@ -24,10 +31,9 @@ class Keeper:
         The model is committed before the next plan, so a resumed run never has to go back for it.
         """
         config, last = self._config, step >= self._config.run.steps
-        evaluates = bool(config.data.eval or config.eval.command or config.eval.external)
         due = step > 0 and (last or (config.eval.every and step % config.eval.every == 0))
         if due and step not in self._saved["model"]:
-            self._commit((await self._trainer.save("model", step)).model_copy(update={"evaluate": evaluates}))
+            self._commit((await self._trainer.save("model", step)).model_copy(update={"evaluate": self._evaluates}))
         # The checkpoint of step 0 pins an adapter's first weights.
         if last or (step % config.checkpoint.every == 0 and (step or config.model.lora_rank)):
             await self.checkpoint(step, wait=last or not step)

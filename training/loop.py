@@ -24,9 +24,18 @@ from training.generators import Generators
 from training.keeping import Keeper
 from training.progress import SAMPLE_ROWS, Progress, StepDone
 from training.ranks import Trainer
+from training.site import Site
 
 
 class Plans(Protocol):
+    async def begin(
+        self, site: Site, writer: Writer, history: History, generators: Generators | None, tasks: asyncio.TaskGroup
+    ) -> None:
+        """Take up where `history` ends."""
+
+    def execution(self, step: int) -> Execution | None:
+        """How the step is to be executed, if not as the config says."""
+
     async def plan(self, step: int) -> tuple[Planned, Plan]:
         """Write a step's plan and ledger, and return the event that will commit them."""
 
@@ -43,13 +52,12 @@ class Loop:
     keeper: Keeper
     progress: Progress
     tasks: asyncio.TaskGroup
-    generators: Generators | None = None
-    """They may be there only to evaluate."""
-    evaluator: Evaluator | None = None
-    evaluates_aside: bool = False
+    generators: Generators | None
+    samples: bool
+    """Whether the generators sample for training. If not, they are there only to evaluate."""
+    evaluator: Evaluator | None
+    evaluates_aside: bool
     """Whether the evaluator has workers or programs of its own, so that nothing waits for it."""
-    like: dict[int, Execution] | None = None
-    """How to execute each step, if another run is being reproduced."""
 
     async def run(self, history: History) -> None:
         self._delivery: asyncio.Task[None] | None = None
@@ -94,7 +102,7 @@ class Loop:
 
     async def _deliver(self, step: int, changed: bool, model: Saved | None) -> None:
         """Bring the generators to version `step`, and have that version evaluated if it is due."""
-        generators, before = self.generators if self.config.fresh_per_step else None, self._delivery
+        generators, before = self.generators if self.samples else None, self._delivery
         with self.progress.phase("publish"):
             paths = await self.trainer.publish(step) if generators and changed else []
 
@@ -126,13 +134,17 @@ class Loop:
         with self.progress.phase("train"):
             if self.generators:
                 await self.generators.sleep()
-            result, execution = await self.trainer.train(planned, (self.like or {}).get(plan.step))
+            like = self.plans.execution(plan.step)
+            if like and like.ranks != self.trainer.ranks:
+                await self.keeper.checkpoint(plan.step - 1, wait=True)
+                await self.trainer.resize(like.ranks)
+            result, execution = await self.trainer.train(planned, like)
         if not result.finite:
             self.trainer.record(f"the gradient was not finite, so {result.applied.count(False)} update(s) were skipped")
         numbers = self.progress.lap() | result.metrics | {"applied": float(any(result.applied))}
         generated = next((m.value for m in plan.metrics if m.name == "generated_tokens"), 0)
         numbers["tokens_per_second"] = (generated or numbers["trained_tokens"]) / numbers["seconds"]
-        if self.generators and self.config.fresh_per_step:
+        if self.generators and self.samples:
             numbers["generators_idle_seconds"] = min(self.generators.idle_seconds(), numbers["seconds"])
         metrics = [*plan.metrics, *(Metric(None, name, value) for name, value in numbers.items())]
         files = [*result.files, tables.write_metrics(self.writer.folder, "metrics", plan.step, metrics)]

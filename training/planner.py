@@ -40,6 +40,9 @@ class Planner:
             parts = (generators, self._selection, self._curriculum, site.progress, tasks, history)
             self._feed = Feed(self._inputs, writer, *parts)
 
+    def execution(self, step: int) -> None:
+        return None
+
     def release(self) -> None:
         if self._feed:
             self._feed.release()

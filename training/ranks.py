@@ -56,9 +56,13 @@ class Trainer:
         self._writer, self._current = writer, False
         await self.start()
 
+    @property
+    def ranks(self) -> int:
+        return self._wanted
+
     async def resize(self, ranks: int) -> None:
         """Go on with `ranks` of the workers that were laid out."""
-        if self._group and len(self._group) != ranks:
+        if self._group:
             await self._site.close(self._group)
             self._group, self._workers, self._wanted = None, self._site.layout.roles[TRAINER][:ranks], ranks
 

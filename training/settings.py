@@ -51,8 +51,14 @@ def load_config(recipe: Recipe = None, *overrides: str) -> Config:
 
 
 def changed(config: Mapping[str, Any], overrides: Iterable[str]) -> Config:
-    """A run's stored config with `key=value` overrides."""
-    return validate({}, [*_leaves(config), *map(_parse, overrides)])
+    """A run's stored config with `key=value` overrides. The cluster that it ran on does not carry over."""
+    kept = {section: values for section, values in config.items() if section != "cluster"}
+    return validate({}, [*_leaves(kept), *map(_parse, overrides)])
+
+
+def keys_of(overrides: Iterable[str]) -> set[str]:
+    """The keys that `overrides` set, as section.key."""
+    return {".".join(_parse(override)[0][:2]) for override in overrides}
 
 
 def validate(tree: dict[str, Any], changes: Iterable[tuple[list[str], Any]]) -> Config:

@@ -5,13 +5,21 @@ import signal
 import sys
 from collections.abc import Callable
 from types import FrameType
+from typing import Protocol
 
 from storage.run import Run
 from training.display import closing_lines
 from training.job import Job
+from training.session import Session
 
 
-def attend(start: Callable[[], Job], closing: Callable[[Run], list[str]] = closing_lines) -> int:
+class Work(Protocol):
+    session: Session
+
+    async def run(self) -> None: ...
+
+
+def attend(prepare: Callable[[], Work], closing: Callable[[Run], list[str]] = closing_lines) -> int:
     """Show the job until it ends. Ctrl-C or SIGTERM stops it, and the status is then 128 plus the signal."""
     received: list[int] = []
 
@@ -25,13 +33,14 @@ def attend(start: Callable[[], Job], closing: Callable[[Run], list[str]] = closi
     before = {number: signal.signal(number, interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
     job = None
     try:
-        job = start()
+        work = prepare()
+        job = Job(work.session, work.run)
         print("\n".join(closing(job.wait())))
         return 0
     except KeyboardInterrupt:
         if job:
             job.stop()
-            if job._session.opened.is_set():
+            if work.session.opened.is_set() and work.session.progress.steps:
                 print(
                     f"Stopped after step {job.run.step}. To go on, use the same run.dir={job.run.path}", file=sys.stderr
                 )

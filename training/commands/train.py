@@ -21,10 +21,10 @@ def run(args: argparse.Namespace) -> int:
     config = load_config(*split_recipe(args.overrides))
     from dataflow.devices import hide_gpus
     from training.commands.foreground import attend
-    from training.job import start
+    from training.driver import prepare
 
     hide_gpus()
-    return attend(lambda: start(config))
+    return attend(lambda: prepare(config))
 
 
 def split_recipe(arguments: list[str]) -> tuple[str | None, *tuple[str, ...]]:

@@ -1,0 +1,116 @@
+"""Score a model on a data set, without training.
+
+  rollbook eval MODEL data.eval=F reward.functions=my.py:score    a hub id or a folder, with plain defaults
+  rollbook eval MODEL my.toml eval.samples=16                     with a recipe's data and reward
+  rollbook eval RUN [--step N]                                    a run's model, with the run's settings
+  rollbook eval RUN --watch                                       each of a run's models, as it is committed
+
+The rollouts are stored as a new run; with --watch they go into RUN. With no data.eval, data.train is used. A model is
+sampled as training would sample it, rollout.group_size times for each prompt, unless eval.samples is set.
+"""
+
+from __future__ import annotations
+
+import argparse
+import glob
+import json
+import os
+from typing import TYPE_CHECKING
+
+from rollout.data.config import Source
+from storage.errors import InputError
+from storage.terminal import plain
+from training.commands.train import split_recipe
+from training.config import Config
+from training.settings import changed, keys_of, load_config
+
+if TYPE_CHECKING:
+    from storage.run import Run
+    from training.evaluating import Evaluating
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("target", metavar="MODEL_OR_RUN")
+    parser.add_argument("overrides", nargs="*", metavar="[RECIPE] KEY=VALUE")
+    parser.add_argument("--out", metavar="DIR", help="the new run directory; by default a new folder in runs/")
+    parser.add_argument("--step", type=lambda s: s if s == "best" else int(s), help="a run's model: a step, or best")
+    parser.add_argument("--watch", action="store_true", help="go on until the run has finished or failed")
+
+
+def run(args: argparse.Namespace) -> int:
+    from dataflow.devices import hide_gpus
+    from training.commands.foreground import attend
+
+    hide_gpus()
+    return attend(lambda: _prepare(args), (lambda _: []) if args.watch else _closing)
+
+
+def _prepare(args: argparse.Namespace) -> Evaluating:
+    from storage.folder import Folder
+    from storage.history import History, read_record
+    from storage.run import Run
+    from training.evaluating import Evaluating
+    from training.inputs import Inputs, new_directory
+
+    recipe, *overrides = split_recipe(args.overrides)
+    keys, source = keys_of(overrides), Folder(args.target)
+    if not (args.watch or args.step is not None or read_record(source)):
+        named = [f"model.name={json.dumps(args.target, ensure_ascii=False)}", "model.lora_rank=0", *overrides]
+        config = _as_in_training(load_config(recipe, *named) if recipe else changed({}, named))
+        out = args.out or (config.run.dir if "run.dir" in keys else None)
+        return Evaluating(Inputs.read(config, draws=False), Folder(out or new_directory("eval")))
+
+    history = History(source)
+    if recipe or not history.record.pins or (args.watch and (args.out or args.step is not None)):
+        raise InputError("a run needs a model of its own and takes no recipe; --watch takes no --out or --step")
+    folder = source if args.watch else Folder(args.out or new_directory("eval"))
+    stored = history.origin.config | {"model": history.origin.config["model"] | {"name": history.record.pins.model}}
+    if not args.watch:
+        model = Run(source.url).model_path(args.step)
+        stored |= {"model": stored["model"] | {"name": model, "lora_rank": 0}, "track": {}}
+    config = changed(stored, overrides)
+    recorded = {path: text for path, text in history.origin.code.items() if path not in " ".join(overrides)}
+    home = history.origin.working_directory
+    if home and os.path.isdir(home) and not any(key.startswith("data.") for key in keys):
+        config = _from(home, config)
+    inputs = Inputs.read(
+        config if args.watch else _held_out(config), history.record.pins, draws=False, recorded=recorded
+    )
+    return Evaluating(inputs, folder, history if args.watch else None, source.url)
+
+
+def _from(home: str, config: Config) -> Config:
+    """The run's data, wherever this command is typed."""
+
+    def moved(source: Source) -> Source:
+        there = os.path.join(home, source.path)
+        return source.model_copy(update={"path": there}) if glob.glob(there) else source
+
+    held_out = {name: moved(source) for name, source in config.data.eval.items()}
+    return config.replace("data", train=list(map(moved, config.data.train)), eval=held_out)
+
+
+def _held_out(config: Config) -> Config:
+    sets = config.data.eval or {source.name or f"train{n or ''}": source for n, source in enumerate(config.data.train)}
+    return config.replace("data", eval=sets)
+
+
+def _as_in_training(config: Config) -> Config:
+    rollout, given = config.rollout, config.eval.model_dump(exclude_unset=True)
+    sampling = {"samples": rollout.group_size, "temperature": rollout.temperature, "top_p": rollout.top_p}
+    return _held_out(config if given.get("samples") == 1 else config.replace("eval", **sampling | given))
+
+
+def _closing(run: Run) -> list[str]:
+    from training.display import closing_lines
+
+    lines = []
+    for result in run.evals().to_dict("records"):
+        if result.get("reward_std") == 0 or (
+            run.config["eval"]["samples"] > 1 and result.get("no_signal_fraction") == 1
+        ):
+            lines.append(
+                f"Warning: rewards never vary within a group of {result['dataset']} (mean {result['reward_mean']:.3g}), "
+                "so training would learn nothing. Read the answers; check the reward and rollout.max_new_tokens."
+            )
+    return closing_lines(run) + [plain(line) for line in lines]

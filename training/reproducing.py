@@ -1,0 +1,150 @@
+"""Training again from another run's log: the same loop, with plans that are copied instead of made."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+from distributed import Client
+from safetensors.torch import load_file
+
+from dataflow.placement import TRAINER
+from storage import tables
+from storage.errors import InputError
+from storage.events import Execution, Generated, Metric, Planned, Record
+from storage.folder import File, Folder
+from storage.groups import COLUMNS, summarise
+from storage.history import History
+from storage.plan import Plan, PlannedRow
+from storage.writer import Writer, check_target
+from training.algorithms import PRESETS
+from training.driver import Driver, on_client
+from training.generators import Generators
+from training.inputs import Inputs
+from training.planning import split_updates
+from training.selection import Selection
+from training.settings import changed, keys_of
+from training.site import Site
+
+_FILES_A_TASK = 256
+# These decided which rows there are. The rows are now given.
+_FIXED = ("reward.", "filter.", "replay.", "rollout.", "data.", "train.prompts_per_step", "run.seed", "run.dir")
+
+
+def prepare(source: str, out: str, overrides: Sequence[str], client: Client | None = None) -> Driver:
+    history, folder, keys = History(Folder(source)), Folder(out), keys_of(overrides)
+    pins, ranks = history.record.pins, [o.execution.ranks for o in history.outcomes.values() if o.execution]
+    if not pins or not ranks:
+        raise InputError(f"{history.folder.url} has no trained step to reproduce")
+    if check_target(folder):
+        raise InputError(f"{folder.url} already holds a run: choose another --out")
+    evaluates = any(key.startswith(("eval.", "data.eval")) for key in keys)
+    if fixed := sorted(key for key in keys if key.startswith(_FIXED) and key not in ("data.eval", "rollout.engine")):
+        raise InputError(f"{fixed[0]} cannot change, because the rows and their order are the original's")
+    stored: dict[str, Any] = history.origin.config | {
+        "track": {},
+        "run": history.origin.config["run"] | {"dir": folder.url},
+    }
+    stored["model"] = stored["model"] | {"name": pins.model}
+    config = changed(stored, [f"run.steps={history.step}", f"train.workers={max(ranks)}", *overrides])
+    if config.run.steps > history.step:
+        raise InputError(f"run.steps: {history.folder.url} has only {history.step} steps")
+    recorded = {path: text for path, text in history.origin.code.items() if path not in " ".join(overrides)}
+    inputs = Inputs.read(on_client(config, client), pins, draws=False, evaluates=evaluates, recorded=recorded)
+    if inputs.pins.tokenizer != pins.tokenizer:
+        raise InputError(f"model.name: {inputs.pins.model} has another tokenizer than the run's rows")
+    if inputs.pins.weights != pins.weights and "model.name" not in keys:
+        raise InputError(f"{pins.model} no longer has the weights that the run began with: name them in model.name")
+    inputs.pins = inputs.pins.model_copy(update={"data": pins.data})
+    identity = Record(command="reproduce", source=history.folder.url)
+    return Driver(inputs, folder, identity, CopiedPlans(history, inputs, keys), client)
+
+
+class CopiedPlans:
+    """Each plan is the original's, but for the train keys in `keys`."""
+
+    def __init__(self, source: History, inputs: Inputs, keys: set[str]) -> None:
+        self._source, self._inputs, self._config = source, inputs, inputs.config
+        self._keys = {key.removeprefix("train.") for key in keys if key.startswith("train.")}
+        if "algorithm" in self._keys:
+            self._keys |= PRESETS[self._config.train.algorithm].keys()
+        self._selection = Selection(self._config, inputs.advantage())
+
+    async def begin(
+        self, site: Site, writer: Writer, history: History, generators: Generators | None, tasks: asyncio.TaskGroup
+    ) -> None:
+        self._folder, self._progress = writer.folder, site.progress
+        cursor, worker = self._source.plans[self._config.run.steps].cursor, next(iter(site.held[TRAINER]))
+        parts = [part for part in self._source.parts if not part.positions or min(part.positions) < cursor]
+        for start in range(0, len(parts), _FILES_A_TASK):
+            some = parts[start : start + _FILES_A_TASK]
+            files = [part.file for part in some]
+            await asyncio.wrap_future(
+                site.cluster.apply(worker, "copy", _copy, self._source.folder, writer.folder, files)
+            )
+            writer.commit(Generated(parts=some))
+
+    def execution(self, step: int) -> Execution | None:
+        return None if self._keys & {"workers", "micro_batch_tokens"} else self._source.outcomes[step].execution
+
+    def release(self) -> None:
+        pass
+
+    async def plan(self, step: int) -> tuple[Planned, Plan]:
+        source, train, original = self._source.folder, self._config.train, self._source.plans[step]
+        plan, ledger = Plan.read(source, original.plan), tables.read(source, original.ledger, tables.LEDGER)
+        changes: dict[str, object] = {"settings": plan.settings | train.objective.model_dump(include=self._keys)}
+        if self._keys & {"lr", "schedule", "warmup_steps"}:
+            changes["lr"] = lr = train.lr_at(step, max(self._source.step, self._source.origin.config["run"]["steps"]))
+            changes["metrics"] = [Metric(None, "lr", lr) if metric.name == "lr" else metric for metric in plan.metrics]
+        if "loss" in self._keys:
+            changes["code"] = self._inputs.code.files
+        if self._keys & {"advantage", "average", "updates"}:
+            rows = self._rejudged(plan) if "advantage" in self._keys else plan.rows
+            changes["updates"] = split_updates(rows, self._config)
+            advantages = {row.trajectory_id: row.advantage for row in rows}
+            entries = [
+                e | {"advantage": advantages.get(e["trajectory_id"], e["advantage"])} for e in ledger.to_pylist()
+            ]
+            ledger = pa.Table.from_pylist(entries, tables.LEDGER)
+        plan = plan.model_copy(update=changes)
+        file, copy = plan.write(self._folder), tables.write(self._folder, tables.place("ledger", step), ledger)
+        kept = original.model_dump(include={"step", "cursor", "retired", "restored"})
+        return Planned(plan=file, ledger=copy, **kept), plan
+
+    def _rejudged(self, plan: Plan) -> list[PlannedRow]:
+        wanted, advantages = {row.group_id for row in plan.rows}, dict[str, float]()
+        parts = {part.file: part for part in self._source.parts if part.file in plan.files}
+        for file, part in parts.items():
+            for group in summarise(part, tables.read(self._folder, file, columns=COLUMNS), ""):
+                advantages |= self._selection.advantages(group) if group.id in wanted else {}
+        return [row._replace(advantage=advantages.get(row.episode_id, 0.0)) for row in plan.rows]
+
+
+def _copy(source: Folder, target: Folder, files: Sequence[File]) -> None:
+    for file in files:
+        target.copy(source, file)
+
+
+def distance(original: History, again: History) -> str:
+    """How far the last model of `again` is from the original's at that step."""
+    step = again.step
+    if step not in original.saved["model"]:
+        return f"The original has no model of step {step} to compare with; `rollbook diff` compares the steps."
+    largest, where, differing, count = 0.0, "", 0, 0
+    ours, theirs = (
+        [file.path for file in history.saved["model"][step].files if file.path.rpartition("/")[2].startswith("model")]
+        for history in (again, original)
+    )
+    for pair in zip(ours, theirs, strict=False):
+        if pair[0].endswith(".safetensors"):
+            with again.folder.local(pair[:1]) as (one,), original.folder.local(pair[1:]) as (other,):
+                new, old = load_file(one), load_file(other)
+                if {name: t.shape for name, t in new.items()} != {name: t.shape for name, t in old.items()}:
+                    return "This model has other tensors than the original, so there is no distance."
+                for name, tensor in new.items():
+                    count, differing = count + 1, differing + (not tensor.equal(old[name]))
+                    largest, where = max((largest, where), ((tensor - old[name]).abs().max().item(), name))
+    if not differing:
+        return f"The weights at step {step} are bit-equal to the original's, in all {count} tensors."
+    return f"At step {step}, {differing} of {count} tensors differ, by at most {largest:.3g} ({where})."
