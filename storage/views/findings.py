@@ -36,7 +36,8 @@ def _now(run: Overview, name: str) -> float:
 
 def _driver(run: Overview) -> Iterator[Finding]:
     if why := run.gone():
-        yield Finding("The driver seems to be gone", f"The run has not ended, but {why}. The same command resumes it.")
+        advice = " The same command resumes it." * (run.history.record.command == "train")
+        yield Finding("The driver seems to be gone", f"The run has not ended, but {why}.{advice}")
 
 
 def _signal(run: Overview) -> Iterator[Finding]:
@@ -46,7 +47,7 @@ def _signal(run: Overview) -> Iterator[Finding]:
     fact = (
         f"In {share:.0%} of recent groups all rewards are equal, so they teach nothing; {passed:.0%} of answers pass."
     )
-    if passed >= SOLVED and passed > _after(run, run.metrics["pass_rate"], 0) + 0.1:
+    if passed >= SOLVED and passed > mean(list(run.metrics["pass_rate"].values())[:3]) + 0.1:
         yield Finding("The model has learnt most prompts", f"{fact} Give it harder prompts.", warning=False)
         return
     advice = "Check that the reward tells answers apart, then try easier prompts or a larger rollout.group_size."

@@ -27,7 +27,7 @@ class Overview:
         self.history, self.path, self.step = history, history.folder.url, history.step
         self.name = clip(self.path.rstrip("/").rpartition("/")[2], 80)
         self.status = history.ended.status if history.ended else "running"
-        self.steps = self.setting("run", "steps") if history.record.command == "train" else None
+        self.steps = self.setting("run", "steps") if history.record.command in ("train", "reproduce") else None
         self.metrics: dict[str, Series] = defaultdict(dict)
         for step, outcome in history.outcomes.items():
             for dataset, name, value in outcome.metrics:

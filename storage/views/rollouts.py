@@ -56,7 +56,8 @@ class Rollouts:
         if step not in history.plans and step not in history.evaluations.done:
             raise InputError(f"{self._folder.url} has no rollouts of step {step}; it is at step {history.step}")
         if planned := history.plans.get(step):
-            ledger, first = self._ledger(step), history.plans[step - 1].cursor if step - 1 in history.plans else 0
+            # The steps of an imported run may have gaps.
+            ledger, first = self._ledger(step), max([0, *(history.plans[n].cursor for n in self._steps if n < step)])
             files = [part.file for part in history.parts if any(first <= n < planned.cursor for n in part.positions)]
             for file in dict.fromkeys(files + Plan.read(self._folder, planned.plan).files):
                 rows = (row for row in self._read(file, query=query) if row["trajectory_id"] in ledger)

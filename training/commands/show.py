@@ -8,6 +8,7 @@ rollbook show RUN --verify                          check every committed file; 
 
 import argparse
 import gc
+import sys
 
 from storage.errors import InputError
 from storage.terminal import plain
@@ -33,10 +34,12 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"--limit must be at least 1, not {args.limit}")
     if args.verify and searches:
         raise InputError("--verify checks the whole run: leave out --query and --step")
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     # A long log is a million small objects and no garbage, and collecting would double the time to read it.
     gc.disable()
     try:
         opened = Run(args.run)
+        gc.freeze()
     finally:
         gc.enable()
     history = opened._now()

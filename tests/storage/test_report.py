@@ -1,0 +1,144 @@
+import math
+import shutil
+
+import pytest
+
+from tests.runs import table
+from tests.written import SPELLED, Written, row, tricky
+from training.cli import execute
+
+FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
+FLAGS += ["--disable-component-update", "--disable-sync"]
+DRAWN = """() => window.Bokeh?.documents[0]?.is_idle"""
+CURVES = """title => {
+    const figure = [...document.querySelectorAll("figure")].find(one => one.firstChild.textContent === title);
+    const view = Bokeh.index[figure.lastChild.dataset.rootId], canvas = view.export().canvas;
+    const pixels = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height).data;
+    const lines = view.model.renderers.filter(renderer => renderer.glyph.type === "Line");
+    return lines.map(({glyph, data_source}) => {
+        const colour = glyph.line_color.value.match(/\\w\\w/g).map(part => parseInt(part, 16));
+        const painted = pixels.some((_, at) => at % 4 === 0 && colour.every((part, n) => pixels[at + n] === part));
+        return painted ? Array.from(data_source.data.y) : null;
+    });
+}"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (path := shutil.which("chromium")):
+        pytest.skip("chromium is not on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=FLAGS)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a file. Afterwards, the page must have made no request and logged no error or warning."""
+    page, faults = browser.new_page(offline=True), []
+    page.on("console", lambda message: message.type in ("error", "warning") and faults.append(message.text))
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("request", lambda request: request.is_navigation_request() or faults.append(request.url))
+
+    def visit(path):
+        page.goto(path.as_uri())
+        return page
+
+    yield visit
+    page.close()
+    assert faults == []
+
+
+@pytest.fixture
+def report(tmp_path):
+    def report(*runs):
+        assert execute(["report", *(run.path for run in runs), "--out", str(tmp_path / "new/report.html")]) == 0
+        return tmp_path / "new/report.html"
+
+    return report
+
+
+def background(token):
+    return token.evaluate("token => getComputedStyle(token).backgroundColor")
+
+
+def test_the_report_draws_searches_and_colours(plain_run, report, visit, tmp_path):
+    other = Written(tmp_path / "other").step([row("Ask", "A  Needle\nhere", passed=False)], reward_mean=0.25)
+    other.step([row("Ask", "hay")], reward_mean=0.5)
+    page = visit(report(plain_run, other))
+    page.wait_for_function(DRAWN)
+    ours, theirs = page.evaluate(CURVES, "Training reward")
+    assert (ours, theirs) == (pytest.approx(list(plain_run.metrics().reward_mean), rel=1e-5), [0.25, 0.5])
+    assert page.evaluate(CURVES, "eval: reward") == [pytest.approx(list(plain_run.evals().reward_mean), rel=1e-5)]
+    assert all(words in page.inner_text(".run") for words in ("pass@1", "waiting for rollouts", "Answers are cut off"))
+
+    shown, rows = page.locator(".rb-talk:visible"), table(plain_run.trajectories())
+    assert shown.count() == len(rows) + 2
+    page.select_option("#outcome", label="Not passed")
+    assert shown.count() == (~rows.passed).sum() + 1
+    page.fill("#search", "a needle HERE")
+    assert (shown.count(), page.inner_text("#count")) == (1, f"1 of {len(rows) + 2}")
+    colours = set()
+    for colour in ("logprob", "gap", "version"):
+        page.select_option("#colour", colour)
+        colours.add(background(shown.locator("i").first))
+    assert len(colours) == 3
+    page.fill("#search", "(.*")
+    assert shown.count() == 0
+
+
+def test_text_changes_nothing_in_the_report(report, visit, tmp_path):
+    page = visit(report(tricky(tmp_path), Written(tmp_path / "empty", tokenizer=None)))
+    page.wait_for_function(DRAWN)
+    assert page.evaluate(CURVES, "reward/$$x$$") == [[1, 1, 1, 1]]
+    assert "</script>" in page.inner_text(".rb-warning")
+    assert page.locator("img, #mine").count() == 0 and page.evaluate("window.broken") is None
+    assert page.title().startswith(SPELLED.replace("/", "")[:30])
+    assert page.locator(".rb-incident").first.inner_text() == f"step 1: the evaluation failed: {SPELLED}"
+    page.fill("#search", "</script>")
+    assert page.locator(".rb-talk:visible").first.locator("p").all_inner_texts() == [SPELLED] * 3
+
+
+def test_text_changes_nothing_in_a_cell(visit, tmp_path):
+    run, path = tricky(tmp_path).run, tmp_path / "cells.html"
+    cells = [run, run.trajectory("r-g0-0-0", colour="version")]
+    path.write_text("<meta charset=utf-8>" + "".join(cell._repr_html_() for cell in cells), "utf-8")
+    page = visit(path)
+    assert page.locator("img, #mine, script").count() == 0 and page.evaluate("window.broken") is None
+    assert page.locator(".rb-talk p").all_inner_texts() == [SPELLED] * 3
+    assert page.locator("dd").last.inner_text() == SPELLED
+    assert "".join(page.locator(".rb-talk i").all_text_contents()) == SPELLED, "only sampled text is coloured"
+    assert background(page.locator(".rb-talk i").first) != "rgba(0, 0, 0, 0)"
+    page.locator(".tex2jax_ignore.mathjax_ignore").evaluate_all("cells => cells.forEach(cell => cell.remove())")
+    assert page.inner_text("body") == "", "all text lies where MathJax does not look"
+
+
+def test_a_run_with_nothing_yet_has_a_report(report, visit, tmp_path):
+    page = visit(report(Written(tmp_path / "empty", tokenizer=None)))
+    assert "running" in page.inner_text(".run") and page.inner_text("#count") == "0 of 0"
+
+
+def test_the_report_of_a_large_run_stays_small(report, tmp_path):
+    run, long = Written(tmp_path / "large"), row("<&>" * 3000, "'" * 5000, error="<" * 9000)
+    for _ in range(3):
+        run.step([long] * 22)
+    for step in range(3):
+        run.evaluate(step, f"set {step}", {f"score {n}": n for n in range(300)})
+    run.lengthen(20, lambda step: {"reward_mean": math.sin(step), f"reward/{step}": 1, "entropy": 1 / step})
+    page = report(run).read_text("utf-8")
+    assert len(page.encode()) < 3_600_000
+    assert 30 < page.count("4,600 tokens are left out") == page.count("<article") < 66
+
+
+def test_bad_input(tmp_path, capsys):
+    run = Written(tmp_path / "run", tokenizer=None)
+    for arguments, words in [
+        ([str(tmp_path), "--out", str(tmp_path / "page.html")], "not a run directory"),
+        ([run.path, "--out", str(tmp_path)], "cannot be written"),
+        ([run.path, "--out", "memory://page.html"], "local file"),
+        ([run.path] * 9, "up to 8 runs"),
+    ]:
+        assert execute(["report", *arguments]) == 2
+        assert words in capsys.readouterr().err
+    assert not (tmp_path / "page.html").exists()
