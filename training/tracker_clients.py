@@ -1,0 +1,115 @@
+"""A tracker's process. It answers each line of JSON on its input with one: the first opens, and the last closes.
+
+A client opens its run, yields what logs to it, and closes the run with the status that it is then sent.
+"""
+
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Generator
+from typing import Any
+
+Settings = dict[str, Any]
+Log = Callable[[str, int, dict[str, float], list[list[Any]]], None]
+"""Takes "train" or "eval", the step, the numbers, and perhaps rows of `COLUMNS`."""
+Client = Generator[Log, str, None]
+
+COLUMNS = ["dataset", "prompt", "completion", "answer", "reward", "finish_reason"]
+CLOSE_SECONDS = 30.0
+
+
+def _wandb(settings: Settings) -> Client:
+    import wandb
+
+    quiet = wandb.Settings(console="off", disable_git=True, disable_code=True)
+    run = wandb.init(**settings, resume="allow", allow_val_change=True, settings=quiet)
+    # W&B drops whatever is logged at an earlier step of its own, as a late evaluation would be.
+    for kind in ("train", "eval"):
+        run.define_metric(f"{kind}/step", hidden=True)
+        run.define_metric(f"{kind}/*", step_metric=f"{kind}/step")
+
+    def log(kind: str, step: int, numbers: dict[str, float], rows: list[list[Any]]) -> None:
+        table = {f"{kind}/samples": wandb.Table(columns=[*COLUMNS], data=rows)} if rows else {}
+        run.log({**numbers, **table, f"{kind}/step": step})
+
+    status = yield log
+    run.finish(exit_code=int(status == "failed"))
+
+
+def _swanlab(settings: Settings) -> Client:
+    import swanlab
+
+    settings["workspace"], settings["description"] = settings.pop("entity"), settings.pop("notes")
+    own: Any = {"interactive": False, "terminal": {"proxy_type": "none"}, "probe": {"git": False}}
+    run = swanlab.init(**settings, resume="allow", settings=swanlab.Settings(**own))
+
+    def log(kind: str, step: int, numbers: dict[str, float], rows: list[list[Any]]) -> None:
+        table = {f"{kind}/samples": swanlab.echarts.Table().add(COLUMNS, rows)} if rows else {}
+        run.log({**numbers, **table}, step=step)
+
+    status = yield log
+    run.finish("success" if status == "finished" else "aborted" if status == "stopped" else "crashed")
+
+
+def _tensorboard(settings: Settings) -> Client:
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.plugins.text.summary_v2 import text_pb
+    from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+    def write(step: int, numbers: dict[str, float], tag: str, texts: list[str]) -> None:
+        event = Event(wall_time=time.time(), step=step)
+        for name, value in numbers.items():
+            event.summary.value.add(tag=name, simple_value=value)
+        if texts:
+            # TensorBoard renders Markdown, in which only an indented block is left as it is.
+            blocks = ["\n".join(f"    {line}" for line in text.splitlines()) for text in texts]
+            event.summary.MergeFrom(text_pb(tag, blocks))
+        writer.add_event(event)
+        writer.flush()
+
+    def log(kind: str, step: int, numbers: dict[str, float], rows: list[list[Any]]) -> None:
+        texts = ["\n".join(f"{name}: {cell}" for name, cell in zip(COLUMNS, row, strict=True)) for row in rows]
+        write(step, numbers, f"{kind}/samples", texts)
+
+    writer = EventFileWriter(settings["dir"])
+    write(0, {}, "config", [json.dumps(settings["config"], indent=2, ensure_ascii=False)])
+    yield log
+    writer.close()
+
+
+CLIENTS = {"wandb": _wandb, "swanlab": _swanlab, "tensorboard": _tensorboard}
+
+
+def _outlive_briefly(driver: int) -> None:
+    while os.getppid() == driver:
+        time.sleep(1)
+    time.sleep(CLOSE_SECONDS)
+    os.killpg(0, signal.SIGKILL)
+
+
+def main(name: str, driver: str) -> None:
+    threading.Thread(target=_outlive_briefly, args=(int(driver),), daemon=True).start()
+    with open(os.dup(0), "rb") as requests, open(os.dup(1), "wb", buffering=0) as answers:
+        # The client reads and prints to nowhere, so a prompt for a login fails at once.
+        for stream in (0, 1):
+            os.dup2(os.open(os.devnull, os.O_RDWR), stream)
+        try:
+            client = CLIENTS[name](json.loads(requests.readline()))
+            log = next(client)
+            answers.write(b'""\n')
+            # If the driver dies, the input ends with no status.
+            while isinstance(request := json.loads(requests.readline() or '"failed"'), list):
+                log(*request)
+                answers.write(b'""\n')
+            client.send(request)
+        except StopIteration:
+            answers.write(b'""\n')
+        except Exception as error:
+            answers.write(json.dumps(f"{type(error).__name__}: {error!s:.500}").encode() + b"\n")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
