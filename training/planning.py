@@ -43,7 +43,7 @@ def make_plan(
         code={path: code[path]} if path else {},
         files=list(files),
         updates=split_updates(rows, config),
-        metrics=_metrics(step, verdicts, extra | {"lr": lr}),
+        metrics=step_metrics(step, verdicts, extra | {"lr": lr}),
     )
 
 
@@ -93,7 +93,7 @@ def episode_metrics(groups: Sequence[Group]) -> dict[str, float]:
     }
 
 
-def _metrics(step: int, verdicts: Sequence[Verdict], extra: dict[str, float]) -> list[Metric]:
+def step_metrics(step: int, verdicts: Sequence[Verdict], extra: dict[str, float]) -> list[Metric]:
     fresh = [verdict for verdict in verdicts if verdict.fate != "replayed"]
     # An offline step has only its replayed groups to describe.
     groups = [verdict.group for verdict in fresh or verdicts]

@@ -1,6 +1,7 @@
 """Stored groups for each step, from this run or from others."""
 
 import asyncio
+import json
 import random
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -159,7 +160,9 @@ def copy_groups(candidates: Sequence[Candidate], target: Folder, pins: Pins) -> 
 
 
 def _tokens(chat: Chat, row: dict[str, Any]) -> dict[str, Any]:
-    segment = chat.segment(row["prompt"], row["completion"])
+    # A prompt that was dumped as messages has met no template yet.
+    task = json.loads(row["task"])
+    segment = chat.segment(row["prompt"] if task["is_text"] else chat.render(task["messages"]), row["completion"])
     lists = {
         name: getattr(segment, name)[: chat.context_length]
         for name in ("token_ids", "loss_mask", "logprobs", "versions")
