@@ -44,10 +44,12 @@ def compare(a: Source, b: Source, *, atol: float = 0.0, rtol: float = 0.0) -> Co
     tolerance, config, notes = Tolerance(atol, rtol), {}, list[str]()
     work = arrays.dump_jobs(dumps_a, dumps_b, tolerance)
     if run_a and run_b:
-        first, second = _config(run_a), _config(run_b)
-        config = {key: (first.get(key), second.get(key)) for key in first | second if first.get(key) != second.get(key)}
-        config |= {key: _changed_line(*config[key]) for key in config if key.startswith("code ")}
-        work = itertools.chain(_run_jobs(run_a, run_b, tolerance, notes), work)
+        config = (
+            _config_changes(run_a, run_b) if _both("config", run_a.origin.config, run_b.origin.config, notes) else {}
+        )
+        work = itertools.chain(
+            _run_jobs(run_a, run_b, tolerance, notes), work if _both("dumps", dumps_a, dumps_b, notes) else ()
+        )
     elif run_a or run_b:
         notes.append(f"all but the dumps: only {'a' if run_a else 'b'} is a run")
     found: list[Tensor] = []
@@ -82,24 +84,32 @@ def _config(run: History) -> dict[str, Any]:
     return dict(flatten("", run.origin.config)) | packages | code
 
 
-def _changed_line(a: str | None, b: str | None) -> tuple[str | None, str | None]:
-    if a is None or b is None:
-        return (None, "present") if a is None else ("present", None)
-    pairs = itertools.zip_longest(a.split("\n"), b.split("\n"))
-    return next((x and x.strip(), y and y.strip()) for x, y in pairs if x != y)
+def _config_changes(a: History, b: History) -> dict[str, tuple[Any, Any]]:
+    first, second = _config(a), _config(b)
+    changes = {key: (first.get(key), second.get(key)) for key in first | second if first.get(key) != second.get(key)}
+    for key in [key for key in changes if key.startswith("code ")]:
+        lines = itertools.zip_longest(*((text or "").splitlines() for text in changes[key]))
+        del changes[key]
+        changes |= itertools.islice(((f"{key}:{n}", (x, y)) for n, (x, y) in enumerate(lines, 1) if x != y), 1)
+    return changes
+
+
+def _both(what: str, a: object, b: object, notes: list[str]) -> bool:
+    """Whether both runs kept `what`. That is a matter of their settings, so it is noted, and is no difference."""
+    if bool(a) != bool(b):
+        notes.append(f"the {what}: only in {'a' if a else 'b'}")
+    return bool(a and b)
 
 
 def _run_jobs(a: History, b: History, tolerance: Tolerance, notes: list[str]) -> Iterator[Job | Tensor]:
     def shared(what: str, x: dict[int, Any], y: dict[int, Any]) -> list[int]:
-        # Which steps were exported or evaluated is a matter of settings, not of what the runs computed.
-        for side, alone in (("a", x.keys() - y.keys()), ("b", y.keys() - x.keys())):
-            if alone:
-                notes.append(f"the {what} of step {', '.join(map(str, sorted(alone)))}: only in {side}")
-        return sorted(x.keys() & y.keys())
+        return [step for step in sorted(x | y) if _both(f"{what} of step {step}", step in x, step in y, notes)]
 
     if (pins := a.record.pins) and b.record.pins:
         yield exact(Place(0, "weights", "starting model's hash"), pins.weights, b.record.pins.weights)
     x, y = steps.training_steps(a), steps.training_steps(b)
+    trained_a, trained_b = (any(side.outcome for side in run.values()) for run in (x, y))
+    _both("trainer's settings and logprobs", trained_a, trained_b, notes)
     for step in sorted(x | y):
         if step in x and step in y:
             yield partial(steps.compare_step, step, x[step], y[step], tolerance)

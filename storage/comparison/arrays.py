@@ -66,6 +66,7 @@ def dump_jobs(a: dict[str, Dumped], b: dict[str, Dumped], tolerance: Tolerance) 
     """Within a step, dumps are in the order in which side a made them; those that it lacks come last."""
     for path, dumped in sorted((b | a).items(), key=lambda item: (item[1].step, item[1].order)):
         stage = "activations" if dumped.role == "trainer" and dumped.name.endswith(".output") else "dumps"
+        stage = "evaluation" if dumped.role.startswith("evaluator") else stage
         row = {"role": dumped.role, "rank": dumped.rank, "repeat": dumped.repeat}
         place = Place(dumped.step, stage, dumped.name, row, (path not in a, *dumped.order))
         cut = [side for side, found in (("a", a), ("b", b)) if path in found and found[path].shape is None]

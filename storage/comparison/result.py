@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from storage.terminal import plain
+
 # The causal order within a step. A module's output comes before the trainer's logprobs, which it causes.
 STAGES = (
     "steps",
@@ -37,7 +39,8 @@ class Place:
     unit: str = "index"
 
     def key(self) -> tuple[Any, ...]:
-        return self.step, STAGES.index(self.stage), self.order
+        # An evaluation causes nothing in training, so it comes after every step.
+        return self.stage == "evaluation", self.step, STAGES.index(self.stage), self.order
 
 
 @dataclass(frozen=True)
@@ -118,7 +121,7 @@ class Comparison:
         config = {key: {"a": a, "b": b} for key, (a, b) in self.config.items()}
         found = {"a": self.a, "b": self.b, "equal": self.equal, "config": config, "first": self.first}
         found |= {"differences": self.differences, "tensors": self.tensors, "notes": self.notes}
-        return json.dumps(_plain(found), indent=2, allow_nan=False)
+        return json.dumps(_jsonable(found), indent=2, allow_nan=False)
 
     def __repr__(self) -> str:
         head, rows, foot = self._parts()
@@ -160,16 +163,16 @@ def _versus(a: Any, b: Any) -> str:
 
 
 def _inert(texts: list[str]) -> list[str]:
-    """Control characters spelled out, so that a name cannot drive the terminal."""
-    return ["".join(c if c.isprintable() else repr(c)[1:-1] for c in text) for text in texts]
+    """A name may neither drive the terminal nor begin a line of its own."""
+    return [plain(text).replace("\n", r"\n") for text in texts]
 
 
-def _plain(value: Any) -> Any:
+def _jsonable(value: Any) -> Any:
     if isinstance(value, Tensor | Difference):
-        return _plain({name: item for name, item in vars(value).items() if name != "order"})
+        return _jsonable({name: item for name, item in vars(value).items() if name != "order"})
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _jsonable(item) for key, item in value.items()}
     if isinstance(value, list | tuple | set):
-        return [_plain(item) for item in (sorted(value) if isinstance(value, set) else value)]
+        return [_jsonable(item) for item in (sorted(value) if isinstance(value, set) else value)]
     finite = isinstance(value, float) and math.isfinite(value)
     return value if finite or isinstance(value, int | str | None) else str(value)

@@ -31,6 +31,7 @@ class Side:
     rows: list[tuple[File, int]] = field(default_factory=list)
     planned: Planned | None = None
     outcome: Trained | None = None
+    """None if no trainer took the step, as in an imported or rescored run."""
 
 
 def training_steps(history: History) -> dict[int, Side]:
@@ -45,9 +46,11 @@ def training_steps(history: History) -> dict[int, Side]:
             if not history.plans:
                 steps[(version or 0) + 1].rows.append(homes[name])
     for step, planned in history.plans.items():
-        if step in history.outcomes:
+        if outcome := history.outcomes.get(step):
             names = tables.read(folder, planned.ledger, tables.LEDGER, ["trajectory_id"])[0].to_pylist()
-            steps[step] = Side(folder, [homes[name] for name in names if name], planned, history.outcomes[step])
+            steps[step] = Side(
+                folder, [homes[name] for name in names if name], planned, outcome if outcome.execution else None
+            )
     return dict(steps)
 
 
@@ -68,9 +71,10 @@ def compare_step(step: int, a: Side, b: Side, tolerance: Tolerance) -> list[Tens
     x, y = _read(a), _read(b)
     ledgers = _add_ledger(a, x), _add_ledger(b, y)
     found = list(_compare_rows(step, _by_place(x, "replayed"), _by_place(y, "replayed"), tolerance))
+    if a.planned and b.planned:
+        found.append(exact(Place(step, "sampled tokens", "episodes without a row"), *ledgers))
     if a.planned and b.planned and a.outcome and b.outcome:
         plans = Plan.read(a.folder, a.planned.plan), Plan.read(b.folder, b.planned.plan)
-        found.append(exact(Place(step, "sampled tokens", "episodes without a row"), *ledgers))
         found += _compare_trained(step, _trained(a, plans[0], x), _trained(b, plans[1], y), tolerance)
         # Settings that moved no weight on either side are not where the runs part.
         if any(a.outcome.applied + b.outcome.applied):
