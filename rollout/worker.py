@@ -85,6 +85,12 @@ class Written:
     groups: list[Group]
 
 
+def _file_dumps_under(batch: Batch, draw: Draw, *sample: int) -> None:
+    """Name this task's dumps by its place in the data, which scheduling cannot change."""
+    dataset = [] if batch.split == "train" else [draw.prompt.dataset]
+    dumping.use(dumping.current()._replace(rank=".".join(map(str, [*dataset, draw.position, *sample]))))
+
+
 class RolloutWorker:
     def __init__(
         self, setup: WorkerSetup, role: str, rank: int, threads: int, gpus: tuple[str, ...], shared: bool
@@ -126,7 +132,9 @@ class RolloutWorker:
             asyncio.gather(*(self._play(batch, draw, sample) for sample in range(batch.group_size)))
             for draw in batch.draws
         ]
-        scoring = asyncio.gather(*(self._score(group, batch.version) for group in playing))
+        scoring = asyncio.gather(
+            *(self._score(batch, draw, group) for draw, group in zip(batch.draws, playing, strict=True))
+        )
         try:
             await asyncio.gather(*playing)
         except BaseException:
@@ -164,16 +172,20 @@ class RolloutWorker:
         await asyncio.to_thread(dumping.flush)
 
     async def _play(self, batch: Batch, draw: Draw, sample: int) -> Episode:
+        _file_dumps_under(batch, draw, sample)
         seed = derive_seed(self._setup.seed, batch.split, draw.prompt.id, draw.position, sample)
         sampling, started = replace(batch.sampling, seed=seed), time.time()
         rollout: Rollout = await self._episodes.run(draw.prompt, self.engine, sampling)
         return Episode(draw.prompt, sample, sampling, rollout, Score(None), started, time.time() - started)
 
-    async def _score(self, playing: asyncio.Future[list[Episode]], version: int) -> list[Episode]:
+    async def _score(self, batch: Batch, draw: Draw, playing: asyncio.Future[list[Episode]]) -> list[Episode]:
+        _file_dumps_under(batch, draw)
         episodes = await playing
         scorable = [episode for episode in episodes if episode.rollout.segments and not episode.rollout.error]
         started = time.time()
-        scores = await self._scorer.score([sample_of(episode.prompt, episode.rollout) for episode in scorable], version)
+        scores = await self._scorer.score(
+            [sample_of(episode.prompt, episode.rollout) for episode in scorable], batch.version
+        )
         for episode, score in zip(scorable, scores, strict=True):
             episode.score, episode.score_seconds = score, time.time() - started
         return episodes

@@ -3,6 +3,7 @@
 import logging
 import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -90,6 +91,14 @@ def train(start):
 def plain_run(train):
     """Three steps, with the first and the last model evaluated. Tests must not change it."""
     return train(f"data.eval={TASK}:held_out")
+
+
+@pytest.fixture(autouse=True)
+def commands_leave_the_environment_alone(monkeypatch):
+    """A command hides the GPUs from its process, and tests run commands in theirs."""
+    monkeypatch.setattr("dataflow.devices._hidden", None)
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -40,3 +40,52 @@ async def one_straggler(prompt, env, start):
     await trajectory.generate()
     await asyncio.sleep(3 * (prompt.answer == "2"))
     return trajectory
+
+
+async def moody(prompt, env, start):
+    """Rejects the first prompt, fails on the third, and otherwise takes two turns and then starts afresh."""
+    if prompt.answer == "0":
+        return None
+    assert prompt.answer != "2"
+    first, second = start(prompt.messages), start([{"role": "user", "content": "Sum it up."}])
+    await first.generate()
+    first.messages.append({"role": "user", "content": "Again."})
+    await first.generate()
+    await second.generate()
+    return [first, second]
+
+
+def varied_on_even(answer, completion_ids):
+    return 0 if int(answer) % 2 else varied(completion_ids)
+
+
+def easy_below_six(answer, completion_ids):
+    """Prompts 0 to 5 always pass, and the others never do."""
+    return (int(answer) < 6) + varied(completion_ids) / 2
+
+
+def best_only(rewards):
+    return [reward == max(rewards) for reward in rewards]
+
+
+def too_few(rewards):
+    return rewards[1:]
+
+
+def reinforce(tokens):
+    return -tokens.advantages * tokens.logprobs
+
+
+def not_finite(tokens):
+    return tokens.logprobs * float("inf")
+
+
+def broken_loss(tokens):
+    raise ArithmeticError("my loss is broken")
+
+
+async def slow_when_held_out(prompt, env, start):
+    trajectory = start(prompt.messages)
+    await trajectory.generate()
+    await asyncio.sleep(0.7 * (prompt.dataset == "eval"))
+    return trajectory

@@ -110,8 +110,7 @@ class Driver:
         await asyncio.gather(trainer.start(), *(pool.start() for pool in pools))
         writer, history = session.open(inputs.record(self._identity), site)
         session.afterwards.enter_context(trackers.Trackers(config, writer.folder, writer.record.run_id, progress))
-        if config.track.tensors.enabled:
-            dumping.configure(setup.dumps, "driver", verbose=setup.verbose_dumps)
+        dumping.configure(setup.dumps, "driver", verbose=setup.verbose_dumps)
         for note in _notes(config, history):
             progress.note(note)
         for pool in pools:

@@ -15,11 +15,10 @@ from storage.history import History
 from storage.writer import Writer
 from training.inputs import Inputs
 from training.site import Budget, Site, out_of_memory
-from training.trainer.messages import PolicySetup, Result
+from training.trainer.messages import MICRO_BATCH_TOKENS, PolicySetup, Result
 from training.trainer.rank import Rank
 
 T = TypeVar("T")
-MICRO_BATCH_TOKENS = {"cpu": 640, "gpu": 8192}
 
 
 class Trainer:

@@ -34,8 +34,8 @@ _FIXED = ("reward.", "filter.", "replay.", "rollout.", "data.", "train.prompts_p
 def prepare(source: str, out: str, overrides: Sequence[str], client: Client | None = None) -> Driver:
     history, folder, keys = History(Folder(source)), Folder(out), keys_of(overrides)
     pins, ranks = history.record.pins, [o.execution.ranks for o in history.outcomes.values() if o.execution]
-    if not pins or not ranks:
-        raise InputError(f"{history.folder.url} has no trained step to reproduce")
+    if not pins or not ranks or history.record.command not in ("train", "reproduce"):
+        raise InputError(f"{history.folder.url} has no step of its own training to reproduce")
     if check_target(folder):
         raise InputError(f"{folder.url} already holds a run: choose another --out")
     evaluates = any(key.startswith(("eval.", "data.eval")) for key in keys)

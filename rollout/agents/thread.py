@@ -1,6 +1,7 @@
 """Calling users' functions, sync or async, without holding up the event loop."""
 
 import asyncio
+import contextvars
 import inspect
 import threading
 import weakref
@@ -40,7 +41,7 @@ class EpisodeThread:
             self._stop = weakref.finalize(self, self._jobs.put, None)
             threading.Thread(target=_serve, args=[self._jobs], name="episode", daemon=True).start()
         outcome: Future = Future()
-        self._jobs.put((job, outcome))
+        self._jobs.put((partial(contextvars.copy_context().run, job), outcome))
         try:
             result, error = await asyncio.wrap_future(outcome)
         except asyncio.CancelledError:

@@ -65,8 +65,8 @@ def default_names(sources: list[Source]) -> list[str]:
 
 
 def _plain_path(source: Source) -> PurePosixPath:
-    """The path without protocol, query, compression or wildcards."""
-    path = PurePosixPath(re.sub(r"^\w+://|^hf:|\?\w+=.*", "", source.path))
+    """The path without protocol, credentials, query, compression or wildcards."""
+    path = PurePosixPath(re.sub(r"^\w+://([^/]*@)?|^hf:|\?\w+=.*", "", source.path))
     while re.search(r"[*?]", str(path)):
         path = path.parent
     if infer_compression(path.name):

@@ -135,7 +135,8 @@ class Comparison:
         cells = [("th", _COLUMNS), *(("td", row) for row in rows)] if rows else []
         lines = ("".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) for tag, row in cells)
         above, below = (html.escape("\n".join(part)) for part in (head, foot))
-        return f"<pre>{above}</pre><table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table><pre>{below}</pre>"
+        table = "".join(f"<tr>{line}</tr>" for line in lines)
+        return f'<pre>{above}</pre><table class="tex2jax_ignore mathjax_ignore">{table}</table><pre>{below}</pre>'
 
     def _parts(self) -> tuple[list[str], list[list[str]], list[str]]:
         head, found = [f"a: {self.a}", f"b: {self.b}"], self.differences

@@ -110,7 +110,7 @@ def _closing(run: Run) -> list[str]:
             run.config["eval"]["samples"] > 1 and result.get("no_signal_fraction") == 1
         ):
             lines.append(
-                f"Warning: rewards never vary within a group of {result['dataset']} (mean {result['reward_mean']:.3g}), "
-                "so training would learn nothing. Read the answers; check the reward and rollout.max_new_tokens."
+                f"Warning: rewards never vary in a group of {result['dataset']} (mean {result['reward_mean']:.3g}), "
+                "so training would learn nothing. Check the answers, the reward and rollout.max_new_tokens."
             )
     return closing_lines(run) + [plain(line) for line in lines]

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from storage.folder import File
 
+MICRO_BATCH_TOKENS = {"cpu": 640, "gpu": 8192}
+
 
 @dataclass(frozen=True)
 class PolicySetup:

@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+CPU_TORCH := torch==2.13.0+cpu
+
+.PHONY: train test test-vllm lint benchmark notebooks
+
+train: .venv/.core
+	$(BIN)/python -m training.run $(ARGS)
+
+test: .venv/.test
+	$(BIN)/python -m pytest $(ARGS)
+
+test-vllm:
+	.ci/vllm-environment
+	.ci/vllm-test tests/rollout/test_engines.py tests/rollout/test_vllm.py tests/training/test_on_vllm.py -k vllm $(ARGS)
+
+lint: .venv/.lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+benchmark: .venv/.benchmark
+	$(BIN)/python -m benchmarks $(ARGS)
+
+notebooks: .venv/.notebooks
+	$(BIN)/jupyter lab notebooks
+
+# On Linux the default torch is a CUDA build of several gigabytes. With no GPU, look for the CPU build first: where pip
+# already looks, then at PyTorch's own index. If neither has one, the default is installed with the project.
+.venv/.torch:
+	$(PYTHON) -c 'import sys; sys.exit("Rollbook needs Python 3.11 or newer: set PYTHON" if sys.version_info < (3, 11) else 0)'
+	$(PYTHON) -m venv .venv
+	if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then \
+	    $(BIN)/pip install -q '$(CPU_TORCH)' 2>/dev/null \
+	    || $(BIN)/pip install -q '$(CPU_TORCH)' --index-url https://download.pytorch.org/whl/cpu || true; \
+	fi
+	touch $@
+
+.venv/.core: .venv/.torch pyproject.toml
+	$(BIN)/pip install -q -e .
+	touch $@
+
+.venv/.test .venv/.lint .venv/.benchmark .venv/.notebooks: .venv/.%: .venv/.torch pyproject.toml
+	$(BIN)/pip install -q -e '.[$*]'
+	touch $@

@@ -1,0 +1,75 @@
+"""Sampling 4 prompts x 8 samples x 64 tokens in float32, with no stop token. The prefill is in the time."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from benchmarks import tasks
+from benchmarks.measure import MODEL, Options, Row, apart
+
+PROMPTS, SAMPLES, TOKENS = 4, 8, 64
+VLLM_PYTHON = Path(".venv-vllm/bin/python")
+
+
+def compare(options: Options) -> Iterator[Row]:
+    common = (options.prompts, options.repeats)
+    ours = apart(with_engine, "builtin", *common)[0]
+    yield Row("decode", "tokens/s", ours, "transformers generate", apart(with_transformers, *common)[0], inverse=True)
+    if VLLM_PYTHON.exists():
+        theirs = apart(with_engine, "vllm", *common, python=str(VLLM_PYTHON))[0]
+        yield Row("decode", "tokens/s", ours, "vLLM's CPU build", theirs, inverse=True)
+
+
+def _rates(path: str | None, repeats: int, generate: Callable[[list[list[int]], int], int]) -> list[float]:
+    """Each run has prompts of its own, so that no engine finds them cached."""
+    from rollout.chat import Chat
+
+    chat, rates = Chat.load(MODEL), []
+    prompts = [chat.encode([{"role": "user", "content": question}]) for question in tasks.word_problems(path)]
+    generate(prompts[-1:], 4)
+    for repeat in range(repeats):
+        started = time.perf_counter()
+        count = generate(prompts[repeat * PROMPTS : (repeat + 1) * PROMPTS], TOKENS)
+        rates.append(count / (time.perf_counter() - started))
+        assert count == PROMPTS * SAMPLES * TOKENS
+    return rates
+
+
+def with_engine(name: str, path: str | None, repeats: int) -> list[float]:
+    import torch
+
+    from rollout.engines.builtin import BuiltinEngine
+    from rollout.engines.config import EngineConfig, EngineSetup
+    from rollout.engines.vllm import VllmEngine
+    from rollout.records import Sampling
+    from storage.models import model_folder
+
+    setup = EngineSetup(EngineConfig(), str(model_folder(MODEL)), threads=torch.get_num_threads())
+    engine = BuiltinEngine(setup) if name == "builtin" else VllmEngine(setup)
+
+    async def generate(prompts: list[list[int]], tokens: int) -> int:
+        repeated = [prompt for prompt in prompts for _ in range(SAMPLES)]
+        requests = [engine.generate(prompt, Sampling(tokens, seed=seed)) for seed, prompt in enumerate(repeated)]
+        return sum(len(completion.token_ids) for completion in await asyncio.gather(*requests))
+
+    with asyncio.Runner() as runner:
+        rates = _rates(path, repeats, lambda *arguments: runner.run(generate(*arguments)))
+        runner.run(engine.close())
+    return rates
+
+
+def with_transformers(path: str | None, repeats: int) -> list[float]:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+
+    def generate(prompts: list[list[int]], tokens: int) -> int:
+        width = max(map(len, prompts))
+        ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts])
+        mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
+        limits = {"min_new_tokens": tokens, "max_new_tokens": tokens, "num_return_sequences": SAMPLES}
+        return model.generate(ids, attention_mask=mask, do_sample=True, top_k=0, **limits)[:, width:].numel()
+
+    return _rates(path, repeats, generate)

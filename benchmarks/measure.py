@@ -1,0 +1,75 @@
+"""What every benchmark shares: its options, its rows, and running a function in a process of its own."""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import psutil
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_CALL = """
+import importlib, json, sys
+module, function, arguments, answer = sys.argv[1:]
+result = getattr(importlib.import_module(module), function)(*json.loads(arguments))
+with open(answer, "w") as stream:
+    json.dump(result, stream)
+"""
+
+
+@dataclass(frozen=True)
+class Options:
+    scratch: Path
+    repeats: int
+    steps: int
+    prompts: str | None
+
+
+@dataclass(frozen=True)
+class Row:
+    HEADER: ClassVar[str] = "| benchmark | Rollbook | against | there | ratio |\n|---|---|---|---|---|"
+    name: str
+    unit: str
+    ours: Sequence[float]
+    peer: str = ""
+    theirs: Sequence[float] = ()
+    inverse: bool = False
+    """The ratio is theirs over ours, as suits a time, unless it is inverse."""
+
+    def __str__(self) -> str:
+        ratio = ""
+        if self.ours and self.theirs:
+            ratio = (
+                f"{(statistics.median(self.theirs) / statistics.median(self.ours)) ** (-1 if self.inverse else 1):.2f}x"
+            )
+        cells = (self.name, self._spread(self.ours) or "not measured", self.peer, self._spread(self.theirs), ratio)
+        return f"| {' | '.join(cells)} |"
+
+    def _spread(self, values: Sequence[float]) -> str:
+        if not values:
+            return ""
+        middle, least, most = (f"{float(f'{v:.3g}'):g}" for v in (statistics.median(values), min(values), max(values)))
+        return f"{middle} {self.unit}".strip() + (f" ({least} to {most})" if len(values) > 1 else "")
+
+
+def apart(function: Callable[..., Any], *arguments: Any, python: str = sys.executable) -> tuple[Any, float]:
+    """What `function` returns in a new process, and the peak memory in GiB: PSS, summed over all its processes."""
+    with tempfile.NamedTemporaryFile("r") as answer, tempfile.TemporaryFile("w+", errors="replace") as output:
+        call = [python, "-c", _CALL, function.__module__, function.__name__, json.dumps(arguments), answer.name]
+        process, peak = psutil.Popen(call, stdout=output, stderr=subprocess.STDOUT), 0
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, sum(p.memory_full_info().pss for p in (process, *process.children(recursive=True))))
+            # Reading PSS walks the page tables, so doing it more often would slow what is being timed.
+            time.sleep(1)
+        if process.returncode:
+            output.seek(0)
+            raise SystemExit(f"{function.__name__} failed:\n{output.read()[-4000:]}")
+        return json.load(answer), peak / 2**30

@@ -1,0 +1,75 @@
+"""Stand-ins for more devices than there are: an engine and a trainer that sleep. All else about them is real."""
+
+import asyncio
+import random
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from rollout.engines import Generator
+from rollout.engines.config import EngineSetup
+from rollout.records import Completion, Sampling
+from rollout.worker import RolloutWorker
+from storage.folder import File, Folder
+from training.trainer.messages import Result
+
+TRAIN_SECONDS = 1.0
+STEADY_SECONDS = 20.0
+
+
+class LongTailed(RolloutWorker):
+    """An episode takes a log-normal time, with a median of 1 s and a sigma of 1."""
+
+    def seconds(self, chance: random.Random) -> float:
+        return chance.lognormvariate(0, 1)
+
+    def build_engine(self, setup: EngineSetup) -> Generator:
+        return _Engine(self)
+
+
+class Steady(LongTailed):
+    def seconds(self, chance: random.Random) -> float:
+        return STEADY_SECONDS * chance.uniform(0.9, 1.1)
+
+
+class _Engine:
+    def __init__(self, worker: LongTailed) -> None:
+        self._worker, self._version = worker, 0
+
+    async def generate(self, token_ids: Sequence[int], sampling: Sampling) -> Completion:
+        chance, version, count = random.Random(sampling.seed), self._version, sampling.max_new_tokens
+        await asyncio.sleep(self._worker.seconds(chance))
+        return Completion(chance.choices(range(2, 200), k=count), [-1.0] * count, [version] * count)
+
+    async def update(self, version: int, files: Sequence[str]) -> None:
+        self._version = version
+
+    async def sleep(self) -> None:
+        pass
+
+    async def close(self) -> None:
+        pass
+
+
+class SleepingRank:
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def listen(self) -> tuple[str, int]:
+        return "", 0
+
+    def join(self, *_: Any) -> None:
+        pass
+
+    def train(self, *_: Any) -> Result:
+        time.sleep(TRAIN_SECONDS)
+        return Result([True], True, {"trained_tokens": 0}, [])
+
+    def publish(self, *_: Any) -> list[str]:
+        return []
+
+    def save(self, *_: Any) -> None:
+        pass
+
+    async def seal(self, folder: Folder, path: str) -> list[File]:
+        return []

@@ -1,0 +1,84 @@
+"""A store of a million trajectories of 256 tokens in 5,000 commits, beside a tenth of it."""
+
+import contextlib
+import io
+import random
+import time
+from collections.abc import Iterator
+
+from benchmarks.measure import Options, Row, apart
+
+ROWS, TOKENS = 200, 256
+
+
+def scale(options: Options) -> Iterator[Row]:
+    paths = {commits: str(options.scratch / str(commits)) for commits in (5000, 500)}
+    for commits, path in paths.items():
+        apart(build, path, commits)
+    for what in ("open_run", "256 random rows", "prompts()", "show"):
+        whole, tenth = ([apart(timed, path, what)[0] for _ in range(options.repeats)] for path in paths.values())
+        yield Row(f"1M rows: {what}", "s", [s for s, _ in whole], "a tenth", [s for s, _ in tenth], inverse=True)
+        if what in ("prompts()", "show"):
+            yield Row(
+                f"1M rows: {what}, peak", "GB", [m for _, m in whole], "a tenth", [m for _, m in tenth], inverse=True
+            )
+
+
+def build(path: str, commits: int) -> None:
+    import numpy as np
+    import pyarrow as pa
+
+    from storage import events, tables
+    from storage.folder import Folder
+    from storage.writer import Writer
+
+    writer, chance = Writer(Folder(path), events.Record()), np.random.default_rng(0)
+    offsets, sampled = np.arange(ROWS + 1, dtype=np.int32) * TOKENS, np.tile(np.arange(TOKENS) >= 64, ROWS)
+    for commit in range(commits):
+        numbers, rewards = commit * ROWS + np.arange(ROWS), chance.integers(0, 2, ROWS)
+        lists = {
+            "token_ids": chance.integers(0, 50_000, ROWS * TOKENS, dtype=np.int32),
+            "loss_mask": sampled,
+            "logprobs": -chance.random(ROWS * TOKENS, dtype=np.float32) * sampled,
+            "versions": np.where(sampled, commit, -1).astype(np.int32),
+        }
+        columns = {name: pa.ListArray.from_arrays(offsets, values) for name, values in lists.items()}
+        columns |= {
+            name: (numbers // size).astype(str)
+            for name, size in (("trajectory_id", 1), ("episode_id", 1), ("group_id", 8))
+        }
+        columns |= {"prompt_id": (numbers // 8 % 20_000).astype(str), "position": numbers // 8, "reward": rewards}
+        columns |= {"passed": rewards > 0, "segment": [0] * ROWS, "completion_tokens": [192] * ROWS}
+        columns |= {
+            "dataset": ["made up"] * ROWS,
+            "prompt": ["question " * 30] * ROWS,
+            "completion": ["answer " * 100] * ROWS,
+        }
+        table = pa.table({f.name: columns.get(f.name, pa.nulls(ROWS)) for f in tables.TRAJECTORIES}).cast(
+            tables.TRAJECTORIES
+        )
+        file = tables.write(writer.folder, tables.place("trajectories/train", commit), table)
+        writer.commit(events.Generated(parts=[events.Part(file=file, rows=ROWS, positions=sorted(set(numbers // 8)))]))
+
+
+def timed(path: str, what: str) -> tuple[float, float]:
+    """Seconds, after imports and with the files in the page cache, and the process's peak memory in GB."""
+    import resource
+
+    from storage import prompts, tables  # noqa: F401
+    from storage.run import open_run
+    from training.cli import execute
+
+    started = time.perf_counter()
+    run = open_run(path)
+    if what == "256 random rows":
+        rows = [(part.file, random.randrange(ROWS)) for part in random.choices(run._history.parts, k=256)]
+        started = time.perf_counter()
+        assert len(tables.take(run._folder, rows, ["token_ids", "loss_mask", "logprobs"])) == 256
+    elif what == "prompts()":
+        assert run.prompts().attempts.sum() == len(run._history.parts) * ROWS
+    elif what == "show":
+        started = time.perf_counter()
+        with contextlib.redirect_stdout(io.StringIO()):
+            assert execute(["show", path]) == 0
+    return time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6

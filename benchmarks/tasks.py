@@ -1,0 +1,49 @@
+"""Prompts, rewards and agents for the benchmarks."""
+
+import asyncio
+import json
+import random
+import zlib
+from typing import Any
+
+
+def varied(completion_ids: list[int]) -> float:
+    """A hash of the completion, so that every group has a signal and neither trainer can skip anything."""
+    return zlib.crc32(repr(completion_ids).encode()) / 2**32
+
+
+def numbered() -> list[dict[str, str]]:
+    return [{"prompt": f"Say hello to number {number}."} for number in range(50)]
+
+
+def word_problems(path: str | None) -> list[str]:
+    """The questions in `path`, or else made-up ones of about the length of GSM8K's."""
+    if path:
+        with open(path, encoding="utf-8-sig") as lines:
+            return [json.loads(line)["question"] for line in lines if line.strip()][:200]
+    chance = random.Random(0)
+    return [
+        "{} people run a stall that sells {} boxes of {} each day, at ${} a box. On rainy days they sell {} boxes "
+        "fewer, and it rained on {} days last month. How much money did each of them make in that month of 30 days, "
+        "if they share it equally?".format(
+            chance.randint(2, 99),
+            chance.randint(20, 90),
+            chance.choice(["plums", "eggs"]),
+            *chance.sample(range(2, 19), 3),
+        )
+        for _ in range(200)
+    ]
+
+
+async def quick(prompt: Any, env: Any, start: Any) -> Any:
+    """One reply, with a reward of the agent's own."""
+    trajectory = start(prompt.messages)
+    trajectory.reward = zlib.crc32((await trajectory.generate()).encode()) / 2**32
+    return trajectory
+
+
+async def slow(prompt: Any, env: Any, start: Any) -> Any:
+    """The pause keeps work in flight when a fault comes."""
+    trajectory = await quick(prompt, env, start)
+    await asyncio.sleep(0.3 * trajectory.reward)
+    return trajectory

@@ -1,0 +1,27 @@
+"""A class for worker groups to hold."""
+
+import asyncio
+import time
+
+import torch
+
+
+class Counter:
+    def __init__(self, rank):
+        self.rank, self.seen, self.event = rank, [], asyncio.Event()
+        self.module = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Dropout(1.0)).bfloat16()
+
+    def add(self, value, seconds=0):
+        time.sleep(seconds)
+        self.seen.append(value)
+        return self.seen
+
+    def fail_on(self, rank):
+        if rank == self.rank:
+            raise KeyError("no such thing")
+
+    async def wait(self):
+        return await self.event.wait()
+
+    async def wake(self):
+        self.event.set()

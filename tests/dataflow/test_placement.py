@@ -1,0 +1,106 @@
+import os
+
+import pytest
+
+from dataflow import devices
+from dataflow.errors import ClusterError
+from dataflow.placement import Needs, Worker, claim_gpus, local_specs, place
+
+
+def machine(needs, gpus):
+    specs = local_specs(needs, [str(n) for n in range(gpus)])
+    return place(needs, [Worker(s.name, s.roles, s.gpus, s.name, "here", n, 8) for n, s in enumerate(specs)])
+
+
+def node(host, count, roles=()):
+    return [Worker(f"{host}{n}", roles, (str(n),), f"{host}{n}", host, n) for n in range(count)]
+
+
+def sizes(layout):
+    return (*map(len, layout.roles.values()), layout.shared, layout.overlap)
+
+
+@pytest.mark.parametrize(
+    ("needs", "gpus", "expected"),
+    [
+        (Needs(), 0, (1, 1, 0, True, False)),
+        (Needs(overlap=True), 0, (1, 1, 0, False, True)),
+        (Needs(2, 2), 0, (2, 2, 0, False, False)),
+        (Needs(), 1, (1, 1, 0, True, False)),
+        (Needs(), 2, (1, 1, 0, False, True)),
+        (Needs(), 3, (2, 1, 0, False, True)),
+        (Needs(), 8, (4, 4, 0, False, True)),
+        (Needs(trainers=2), 8, (6, 2, 0, False, True)),
+        (Needs(evaluators=None), 8, (4, 3, 1, False, True)),
+        (Needs(1, 1, None), 3, (1, 1, 1, False, True)),
+        (Needs(evaluators=None), 2, (1, 1, 0, False, True)),
+        (Needs(gpus_per_generator=2), 8, (2, 4, 0, False, True)),
+        (Needs(4, 4), 4, (4, 4, 0, True, False)),
+        (Needs(0), 4, (0, 4, 0, False, True)),
+        (Needs(None, 0), 4, (4, 0, 0, False, True)),
+    ],
+)
+def test_one_machine_is_divided(needs, gpus, expected):
+    layout = machine(needs, gpus)
+    assert sizes(layout) == expected
+    owned = [gpu for worker in {w for workers in layout.roles.values() for w in workers} for gpu in worker.gpus]
+    assert sorted(owned) == [str(n) for n in range(gpus)]
+
+
+@pytest.mark.parametrize("needs", [Needs(trainers=3), Needs(2, 1, overlap=True), Needs(gpus_per_generator=2)])
+def test_what_cannot_fit_is_refused_with_what_was_asked_and_found(needs):
+    with pytest.raises(ClusterError, match=r"asked for .*trainer rank.*found 2 GPU"):
+        local_specs(needs, ["0", "1"])
+
+
+def test_ranks_stay_on_few_nodes_and_annotations_are_obeyed():
+    layout = place(Needs(), node("a", 2) + node("b", 4) + node("c", 2) + [Worker("cpu")])
+    assert {worker.host for worker in layout.roles["trainer"]} == {"b"}
+    assert [worker.host for worker in layout.roles["generator"]] == list("aacc")
+    layout = place(Needs(), node("a", 3, ("generator",)) + node("b", 1, ("trainer",)))
+    assert sizes(layout) == (3, 1, 0, False, True)
+    with pytest.raises(ClusterError, match="3 with 1 GPU, generator"):
+        place(Needs(), node("a", 3, ("generator",)))
+
+
+def test_workers_that_take_turns_each_get_every_core():
+    for overlap, threads in ((False, 4), (True, 2)):
+        layout = machine(Needs(2, 2, overlap=overlap), 0)
+        assert layout.threads("trainer", layout.roles["trainer"][0]) == threads
+
+
+def test_workers_that_see_every_gpu_claim_different_ones():
+    claimed = []
+    for _ in range(3):
+        claimed.append(claim_gpus(Worker("w", gpus=("0", "1"), host="a"), 1, claimed))
+    assert [worker.gpus for worker in claimed] == [("0",), ("1",), ()]
+
+
+@pytest.mark.parametrize(
+    ("variable", "expected"),
+    [
+        (None, ("GPU-a", "GPU-b")),
+        ("1, 0", ("1", "0")),
+        ("GPU-b", ("GPU-b",)),
+        ("", ()),
+        ("0,-1,1", ("0",)),
+        ("NoDevFiles", ()),
+    ],
+)
+def test_gpus_are_found_within_cuda_visible_devices(variable, expected, tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho GPU-a; echo GPU-b\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setattr(devices, "_hidden", None)
+    monkeypatch.delenv(devices.VARIABLE, False) if variable is None else monkeypatch.setenv(devices.VARIABLE, variable)
+    assert devices.visible_gpus() == expected
+
+
+def test_a_worker_in_which_cuda_started_too_early_says_so(monkeypatch):
+    import torch
+
+    monkeypatch.setattr(devices, "_hidden", ("0", "1"))
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    devices.isolate(("0",))
+    with pytest.raises(RuntimeError, match="CUDA started in this worker before it was given GPU 1"):
+        devices.isolate(("1",))

@@ -1,0 +1,55 @@
+"""Real workers that also record, or fail on cue."""
+
+import os
+import threading
+from pathlib import Path
+
+import torch
+
+from training.trainer.rank import Rank
+
+
+class RecordingRank(Rank):
+    """Keeps the whole weights and gradients that each update starts from."""
+
+    def join(self, *args):
+        answer, step, self._recorded = super().join(*args), self._optimiser.step, []
+
+        def recording(*args):
+            named = self._policy.trainable.items()
+            weights = {name: p.detach().full_tensor().clone() for name, p in named}
+            self._recorded.append((weights, {name: p.grad.full_tensor().clone() for name, p in named}))
+            return step(*args)
+
+        self._optimiser.step = recording
+        return answer
+
+    def recorded(self):
+        return self._recorded
+
+
+class SmallMemoryRank(Rank):
+    def train(self, folder, file, execution, track):
+        if execution.micro_batch_tokens > 200:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return super().train(folder, file, execution, track)
+
+
+class HangsOnceRank(Rank):
+    def train(self, folder, *args):
+        if first_time(Path(folder.root).with_name("hung")):
+            threading.Event().wait()
+        return super().train(folder, *args)
+
+
+class FullDiskRank(Rank):
+    def save(self, *args):
+        Path("/dev/full").write_bytes(b"weights")
+
+
+def first_time(marker):
+    try:
+        os.close(os.open(marker, os.O_CREAT | os.O_EXCL))
+    except FileExistsError:
+        return False
+    return True

@@ -1,0 +1,113 @@
+"""The docs' examples run, and their links and tables are true. `python -m tests.test_docs` rewrites the key tables."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from pydantic import BaseModel
+
+import storage
+from storage import tables
+from tests.runs import table
+from training.cli import execute
+from training.config import Config
+
+ROOT = Path(__file__).parents[1]
+KEYS = "## Keys\n"
+
+
+def key_tables():
+    def rows(model, prefix):
+        for name, field in model.model_fields.items():
+            default = field.get_default(call_default_factory=True)
+            nested = isinstance(default, BaseModel)
+            shown = (
+                "needed"
+                if field.is_required()
+                else ""
+                if default in (None, [], {}, "")
+                else "`false`"
+                if nested
+                else f"`{json.dumps(default)}`"
+            )
+            yield f"| `{prefix}{name}` | {shown} | {field.description} |"
+            if nested and name != "swanlab":
+                yield from (row for row in rows(type(default), f"{name}.") if ".enabled`" not in row)
+
+    sections = [
+        "\n".join([f"### {name}", "", "| key | default | |", "|---|---|---|", *rows(field.annotation, "")])
+        for name, field in Config.model_fields.items()
+    ]
+    return "\n" + "\n\n".join(sections) + "\n"
+
+
+def test_every_key_is_documented_as_the_code_has_it():
+    assert (ROOT / "docs/configuration.md").read_text().partition(KEYS)[2] == key_tables()
+
+
+def test_every_column_and_metric_is_documented(plain_run):
+    text = (ROOT / "docs/run-directory.md").read_text()
+    names = [*tables.TRAJECTORIES.names, *tables.LEDGER.names, *plain_run.metrics()]
+    assert [name for name in names if f"`{name}`" not in text and "/" not in name] == []
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.fixture
+def follow(tiny_model, client, tmp_path, monkeypatch):
+    """Save a page's files and type its commands, with a tiny model and on the shared cluster."""
+    monkeypatch.chdir(tmp_path)
+
+    def follow(page):
+        text = (ROOT / "docs" / page).read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_model)
+        for name, content in re.findall(r"(?sm)^`([\w.]+)`\n\n```\w+\n(.*?)```", text):
+            Path(name).write_text(content)
+        for line in "".join(re.findall(r"(?s)```sh\n(.*?)```", text)).replace("\\\n", "").splitlines():
+            _, *command = shlex.split(line)
+            where = [f"cluster.address={client.scheduler.address}", "train.workers=1", "rollout.workers=1"]
+            assert execute(command + where * (command[0] != "show")) == 0
+
+    return follow
+
+
+def test_writing_a_task(follow):
+    follow("tasks.md")
+    metrics = storage.open_run("runs/sums").metrics()
+    assert (metrics.applied.tolist(), metrics["reward/score/digits"].tolist()) == ([1, 1], [2.5, 2.5])
+
+
+def test_verl_and_trl_tasks_train_unchanged(follow):
+    prompts = [[{"role": "user", "content": f"Say {n}."}] for n in range(8)]
+    verl = {
+        "data_source": "digits",
+        "prompt": prompts,
+        "ability": "math",
+        "extra_info": [{"index": n} for n in range(8)],
+    }
+    pd.DataFrame(verl | {"reward_model": [{"style": "rule", "ground_truth": str(n)} for n in range(8)]}).to_parquet(
+        "train.parquet"
+    )
+    pd.DataFrame({"prompt": prompts, "solution": list("01234567")}).to_json("train.jsonl", orient="records", lines=True)
+    follow("migrating.md")
+    for name, weight in (("verl", 1), ("trl", 0.5)):
+        run = storage.open_run(f"runs/{name}")
+        rows = table(run.trajectories())
+        expected = [(row.answer in row.completion) - weight * len(row.completion) / 1000 for row in rows.itertuples()]
+        assert rows.reward.tolist() == pytest.approx(expected)
+        assert run.metrics().applied.all()
+
+
+if __name__ == "__main__":
+    page = ROOT / "docs/configuration.md"
+    page.write_text(page.read_text().partition(KEYS)[0] + KEYS + key_tables())

@@ -1,0 +1,155 @@
+"""Workers that die, freeze, hang and run out of room."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+
+import storage
+from dataflow import host
+from tests import faulty
+from tests.runs import TASK, distance, history, table, uncommitted, until
+from training.driver import Workers, prepare
+from training.job import Job
+from training.settings import load_config
+
+LONG = ("run.steps=10", "checkpoint.every=4", "rollout.workers=2", "train.workers=2")
+
+
+def pids(client, role):
+    def held():
+        return os.getpid() if any(f"load_{role}" in key for key in host._members) else None
+
+    return [pid for pid in client.run(held).values() if pid]
+
+
+@pytest.fixture(autouse=True)
+def whole_cluster(client):
+    yield
+    client.wait_for_workers(4, timeout=60)
+
+
+@pytest.fixture
+def with_rank(settings, client, tmp_path):
+    def with_rank(rank, *overrides):
+        driver = prepare(
+            load_config(None, *settings, f"run.dir={tmp_path}/run", *overrides), client, Workers(rank=rank)
+        )
+        return Job(driver.session, driver.run).wait(show=False)
+
+    return with_rank
+
+
+def test_a_dead_generator_and_a_dead_rank_change_nothing(start, train, client):
+    undisturbed, job = train(*LONG), start(*LONG)
+    for step, role in ((1, "generator"), (5, "trainer")):
+        until(lambda: job.run.step >= step)  # noqa: B023
+        os.kill(pids(client, role)[-1], signal.SIGKILL)
+    run = job.wait(show=False)
+    assert distance(run, undisturbed) == 0
+    incidents = history(run).incidents
+    assert [incident.role for incident in incidents if incident.recovered_in is None] == ["generator", "trainer"]
+    assert any(incident.role == "trainer" and incident.recovered_in for incident in incidents)
+    assert (len(table(run.trajectories())), uncommitted(run)) == (80, [])
+
+
+def test_a_frozen_generator_is_given_up_and_its_late_answer_is_not_counted(start, client):
+    job = start("rollout.workers=2", "rollout.max_staleness=2", "run.steps=12", "cluster.heartbeat_timeout=4")
+    until(lambda: job.run.step >= 1)
+    os.kill(frozen := pids(client, "generator")[0], signal.SIGSTOP)
+    try:
+        until(lambda: history(job.run).incidents)
+    finally:
+        os.kill(frozen, signal.SIGCONT)
+    run = job.wait(show=False)
+    ledger = table(run.ledger())
+    assert "silent for 4 s" in history(run).incidents[0].message
+    assert sorted(ledger.trajectory_id) == sorted(set(table(run.trajectories()).trajectory_id))
+    assert (len(ledger), set(ledger.fate), ledger.staleness.max()) == (96, {"trained"}, 2)
+    assert run.metrics().logprob_gap.max() < 0.5
+
+
+def test_with_no_restarts_the_first_failure_ends_the_run(start, client):
+    job = start("run.steps=500", "cluster.max_restarts=0")
+    until(lambda: job.run.step >= 1)
+    os.kill(pids(client, "generator")[0], signal.SIGKILL)
+    with pytest.raises(storage.RunError, match=r"first failure was at step \d+, generator rank 0 on worker-\d"):
+        job.wait(60, show=False)
+    assert job.run.status == "failed"
+
+
+def test_a_failure_that_repeats_ends_the_run_with_the_first_error(train):
+    with pytest.raises(storage.RunError, match=r"(?s)same failure came back.*at step 1, trainer.*my loss is broken"):
+        train(f"train.loss={TASK}:broken_loss")
+
+
+def test_a_rank_that_hangs_is_replaced(with_rank, plain_run):
+    run = with_rank(faulty.HangsOnceRank, "cluster.call_timeout=25")
+    assert "hung for 25 s" in history(run).incidents[0].message
+    assert distance(run, plain_run) == 0
+
+
+def test_running_out_of_memory_is_retried_with_smaller_micro_batches(with_rank, plain_run):
+    run = with_rank(faulty.SmallMemoryRank, "train.micro_batch_tokens=640")
+    assert [outcome.execution.micro_batch_tokens for outcome in history(run).outcomes.values()] == [160] * 3
+    assert distance(run, plain_run) < 5e-5
+
+
+def test_a_full_disk_stops_the_run_with_the_cause_and_it_resumes(with_rank, plain_run):
+    with pytest.raises(storage.RunError, match="No space left on device"):
+        with_rank(faulty.FullDiskRank, "checkpoint.every=2")
+    assert distance(with_rank(None), plain_run) == 0
+
+
+def test_a_torn_checkpoint_falls_back_to_the_one_before(train, plain_run, tmp_path):
+    run = train(f"run.dir={tmp_path}", "checkpoint.every=1", "run.steps=2")
+    torn = Path(tmp_path, history(run).saved["checkpoint"][2].files[0].path)
+    os.truncate(torn, torn.stat().st_size // 2)
+    assert len(run.verify()) == 1
+    run = train(f"run.dir={tmp_path}", "checkpoint.every=1")
+    assert torn.parent.name in history(run).incidents[0].message
+    assert (distance(run, plain_run), run.verify(), sorted(history(run).saved["checkpoint"])) == (0, [], [2, 3])
+
+
+def test_a_newer_driver_fences_the_older(start, train, tmp_path):
+    older = start(f"run.dir={tmp_path}", "run.steps=500")
+    until(lambda: older.run.step >= 2)
+    newer = start(f"run.dir={tmp_path}", "run.steps=500")
+    with pytest.raises(storage.RunError, match="a newer driver"):
+        older.wait(60, show=False)
+    step = newer.run.step
+    until(lambda: newer.run.step >= step + 2)
+    newer.stop()
+    assert (newer.status, table(newer.run.ledger()).trajectory_id.is_unique) == ("stopped", True)
+
+
+def test_a_resume_starts_no_more_than_the_staleness_budget_and_reuses_what_is_stored(start, train, tmp_path):
+    job = start(f"run.dir={tmp_path}", "rollout.max_staleness=3", "run.steps=500")
+    until(lambda: job.run.step >= 6)
+    job.stop()
+    stored, step = set(table(job.run.trajectories()).trajectory_id), job.run.step
+    run = train(f"run.dir={tmp_path}", "rollout.max_staleness=1", f"run.steps={step + 6}")
+    ledger, rows = table(run.ledger()), table(run.trajectories())
+    assert stored < set(ledger.trajectory_id) == set(rows.trajectory_id)
+    assert rows.trajectory_id.is_unique
+    assert ledger.query(f"fate == 'trained' and step > {step + 1}").staleness.max() == 1
+    assert (ledger[ledger.fate == "stale"].staleness > 1).all()
+    assert ledger[ledger.fate == "trained"].groupby("step").size().tolist() == [8] * (step + 6)
+
+
+def test_memory_and_the_schedulers_tasks_stay_flat(start, client):
+    import psutil
+
+    job, marks = (
+        start("run.steps=500", "rollout.max_new_tokens=1", "rollout.group_size=2", "train.prompts_per_step=1"),
+        [],
+    )
+    for step in (100, 490):
+        until(lambda: job._session.progress.step >= step, 280)  # noqa: B023
+        processes = [os.getpid(), *pids(client, "generator"), *pids(client, "trainer")]
+        tasks = client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
+        marks.append([psutil.Process(pid).memory_info().rss >> 20 for pid in processes])
+        assert tasks < 10
+    job.wait(show=False)
+    assert max(late - early for early, late in zip(*marks)) < 30
