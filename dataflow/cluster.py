@@ -9,13 +9,14 @@ import secrets
 import time
 import warnings
 from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, Self
 
 import cloudpickle
-from distributed import Client, LocalCluster
+from distributed import Client, LocalCluster, Security
+from distributed.comm import Comm, connect
 
 from dataflow import host
 from dataflow.errors import ClusterError, SchedulerLostError, WorkerError, WorkerLostError
@@ -46,16 +47,8 @@ class Cluster:
     @classmethod
     def local(cls, specs: Sequence[Spec], owner: str, heartbeat_timeout: float, dashboard: str | None) -> Self:
         """Start a scheduler on loopback, with one process for each of `specs`."""
-        with ExitStack() as stack, warnings.catch_warnings():
-            # A dashboard port that is taken is replaced by a free one, and the link is printed anyway.
-            warnings.filterwarnings("ignore", "Port .* is already in use")
-            scheduler = LocalCluster(
-                n_workers=0,
-                host="127.0.0.1",
-                dashboard_address=dashboard or "127.0.0.1:0",
-                scheduler_kwargs={"dashboard": dashboard is not None, "worker_ttl": "1000 days"},
-                silence_logs=logging.CRITICAL,
-            )
+        with ExitStack() as stack:
+            scheduler = start_scheduler("127.0.0.1", dashboard)
             stack.callback(scheduler.close, timeout=5)
             settings = {"scheduler_ip": scheduler.scheduler_address, "host": "127.0.0.1", "death_timeout": 60}
             client = Client(scheduler, set_as_default=False)
@@ -69,6 +62,12 @@ class Cluster:
         """Connect to the scheduler at an address, in a scheduler file, or behind a user's own client."""
         if isinstance(where, str):
             settings = {"address": scheduler_address(where, timeout)}
+
+            async def probe() -> None:
+                (await reach(settings["address"], "client", timeout)).abort()
+
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(asyncio.run, probe()).result()
         elif where.scheduler is None:
             raise ClusterError("the Dask client is closed")
         else:
@@ -113,7 +112,7 @@ class Cluster:
             future = self.client.submit(*call, key=key, workers=[worker.address], pure=False)
             if keep is not None:
                 keep.append(future)
-            answer = asyncio.ensure_future(self.client.gather(future, asynchronous=True))
+            answer: asyncio.Future[Any] = asyncio.ensure_future(self._result(future))
             try:
                 await asyncio.wait([answer, fate], return_when=asyncio.FIRST_COMPLETED)
             finally:
@@ -130,6 +129,11 @@ class Cluster:
         if self._scheduler_lost:
             raise SchedulerLostError(fate.result())
         raise WorkerLostError(role, rank, str(worker), fate.result())
+
+    async def _result(self, future: Any) -> bytes:
+        # Cancelled while it waits, `gather` leaves a task behind that later logs a traceback.
+        await self.client.futures[future.key].wait()
+        return await self.client.gather(future, asynchronous=True)
 
     def _fate(self, address: str) -> asyncio.Future[str]:
         """Resolves, with the reason, when the worker is lost."""
@@ -213,6 +217,42 @@ class Cluster:
             return None
         finally:
             asking.cancel()
+
+
+def start_scheduler(ip: str, dashboard: str | None, **settings: Any) -> LocalCluster:
+    """A scheduler in this process. It gives no worker up for being silent, which is for `Cluster` to decide."""
+    with warnings.catch_warnings():
+        # A dashboard port that is taken is replaced by a free one, and the link is printed anyway.
+        warnings.filterwarnings("ignore", "Port .* is already in use")
+        return LocalCluster(
+            n_workers=0,
+            host=ip,
+            dashboard_address=dashboard or "127.0.0.1:0",
+            scheduler_kwargs={"dashboard": dashboard is not None, "worker_ttl": "1000 days", **settings},
+            silence_logs=logging.CRITICAL,
+        )
+
+
+async def reach(address: str, role: str, timeout: float) -> Comm:
+    """A connection to a scheduler. Dask's own limit leaves out the greeting, so a silent port would hang it."""
+    cause: object = "it is silent"
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout):
+            while True:
+                try:
+                    comm = await connect(address, timeout / 2, **Security().get_connection_args(role))
+                    await comm.write({"op": "identity"})
+                    if (await comm.read())["type"] == "Scheduler":
+                        return comm
+                    comm.abort()
+                    raise ValueError("that is a worker's address")
+                except (OSError, ValueError, TypeError, RuntimeError, MemoryError) as error:
+                    cause = error.__cause__ or error
+                    # Even a refused certificate is tried again: a new one is not yet valid where the clock is behind.
+                    if not isinstance(error, OSError):
+                        break
+                await asyncio.sleep(POLL_SECONDS)
+    raise ClusterError(f"no Dask scheduler answers at {address}: {cause}")
 
 
 def scheduler_address(where: str, timeout: float) -> str:

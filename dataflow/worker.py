@@ -28,7 +28,8 @@ async def _serve(settings: dict[str, Any]) -> int:
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
     try:
         worker = await Worker(nthreads=1, memory_limit=0, dashboard_address="127.0.0.1:0", **settings)
-    except (OSError, TimeoutError, RuntimeError):
+    except (OSError, TimeoutError, RuntimeError) as error:
+        print(f"worker {settings['name']} could not join the scheduler: {error.__cause__ or error}", flush=True)
         return UNREACHABLE
     await worker.finished()
     return 0

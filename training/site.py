@@ -137,9 +137,7 @@ async def open_site(
             expected, patience = config.workers, config.timeout
         else:
             specs = local_specs(needs, devices.visible_gpus())
-            port = 8787 if config.dashboard is True else config.dashboard
-            dashboard = None if port is False else f"127.0.0.1:{port}"
-            cluster = Cluster.local(specs, owner, config.heartbeat_timeout, dashboard)
+            cluster = Cluster.local(specs, owner, config.heartbeat_timeout, dashboard_address(config))
             expected, patience = len(specs), LOCAL_START_SECONDS
         with cluster:
             layout = await _lay_out(cluster, needs, expected, patience)
@@ -160,6 +158,11 @@ async def open_site(
                 await asyncio.gather(*map(site.close, list(site.groups)))
     except ClusterError as error:
         raise InputError(str(error)) from None
+
+
+def dashboard_address(config: ClusterConfig) -> str | None:
+    port = 8787 if config.dashboard is True else config.dashboard
+    return None if port is False else f"127.0.0.1:{port}"
 
 
 async def _lay_out(cluster: Cluster, needs: Needs, expected: int, patience: float) -> Layout:

@@ -1,0 +1,140 @@
+"""A whole cluster as one Slurm job.
+
+dask-jobqueue submits a job for each worker from a scheduler that is already running. Here the scheduler and the driver
+are inside the job, so that nothing stays on the login node and a requeued job brings all of it back.
+"""
+
+import re
+import shlex
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dataflow.errors import ClusterError
+from dataflow.placement import TRAINER, Needs, Worker, local_specs, place
+
+KEYS, SCHEDULER = "dask.yaml", "scheduler.json"
+START_SECONDS = 300
+
+_SCRIPT = """\
+#!/usr/bin/env bash
+{directives}
+set -eu
+home={home}
+# Slurm's own --output cannot name every path.
+mkdir -p "$home/logs"
+exec >>"$home/logs/slurm-$SLURM_JOB_ID.log" 2>&1
+cd {cwd}
+private=$home/launch/$SLURM_JOB_ID
+rm -rf "$private"
+host={host}
+
+workers() {{
+    until [[ -s $private/{scheduler} ]]; do sleep 0.2; done
+    srun --relative="$1" --nodes="$2" --ntasks="$2" --overlap --cpu-bind=none --export=ALL \\
+        --no-kill --kill-on-bad-exit=0 --wait=0 {container}env DASK_CONFIG="$private/{keys}" \\
+        {worker} "$private/{scheduler}" --timeout {seconds} "${{@:3}}"
+}}
+{pools}
+
+# The driver holds the scheduler. In this shell's place, it gets Slurm's signals and gives the job its exit status.
+exec {container}{driver} "$private" "$host" \\
+    {arguments}
+"""
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The same workers on each of some consecutive nodes."""
+
+    nodes: range
+    gpus: range
+    width: int = 1
+    processes: int = 1
+    roles: tuple[str, ...] = ()
+
+    def flags(self) -> list[str]:
+        flags = [f"--devices={','.join(map(str, self.gpus)) or 'cpu'}", f"--processes={self.processes}"]
+        return flags + [f"--gpus-per-process={self.width}"] * (self.width > 1) + [f"--role={r}" for r in self.roles]
+
+    def workers(self) -> list[Worker]:
+        sets = [tuple(map(str, self.gpus[n * self.width : (n + 1) * self.width])) for n in range(self.processes)]
+        return [
+            Worker("", self.roles, own, host=str(node), pid=self.gpus.start + number)
+            for node in self.nodes
+            for number, own in enumerate(sets)
+        ]
+
+
+def divide(needs: Needs, nodes: int, gpus: int) -> list[Pool]:
+    """The workers of `nodes` nodes with `gpus` GPUs each. Raises ClusterError if `needs` would not fit on them."""
+    width = needs.gpus_per_generator
+    if width == 1 or needs.generators == 0:
+        pools = [Pool(range(nodes), range(gpus), processes=gpus or -(-len(local_specs(needs, ())) // nodes))]
+    elif width > gpus:
+        raise ClusterError(f"a generator spans {width} GPUs of one node, and a node has {gpus}")
+    else:
+        # A wide worker cannot train, so the split is made now. Trainer ranks fill the first nodes.
+        specs = local_specs(needs, [str(number) for number in range(nodes * gpus)])
+        full, part = divmod(sum(TRAINER in spec.roles for spec in specs), gpus)
+        mixed = range(full, full + bool(part))
+        pools = [Pool(where, range(n), 1, n, (TRAINER,)) for where, n in ((range(full), gpus), (mixed, part))]
+        for where, first in ((mixed, part), (range(mixed.stop, nodes), 0)):
+            count = (gpus - first) // width
+            pools.append(Pool(where, range(first, first + count * width), width, count))
+    pools = [pool for pool in pools if pool.nodes and pool.processes]
+    place(needs, [worker for pool in pools for worker in pool.workers()])
+    return pools
+
+
+def script(
+    options: Sequence[str],
+    pools: Sequence[Pool],
+    home: str,
+    cwd: str,
+    container: Sequence[str],
+    worker: Sequence[str],
+    driver: Sequence[str],
+    arguments: Sequence[str],
+) -> str:
+    """`driver` is run with a private folder, the scheduler's host and `arguments`. Logs and keys go under `home`."""
+    alone = all(pool.nodes.stop == 1 for pool in pools)
+    return _SCRIPT.format(
+        directives="\n".join(map(_directive, [*options, "--output=/dev/null"])),
+        home=_quote(home),
+        cwd=_quote(cwd),
+        host="127.0.0.1" if alone else """$(sinfo -h -N -n "$SLURMD_NODENAME" -o %o | sed -n 1p)""",
+        container="".join(f"{_quote(word)} " for word in container),
+        worker=_quote(*worker),
+        pools="\n".join(f"workers {pool.nodes.start} {len(pool.nodes)} {_quote(*pool.flags())} &" for pool in pools),
+        driver=_quote(*driver),
+        arguments=" \\\n    ".join(map(_quote, arguments)),
+        keys=KEYS,
+        scheduler=SCHEDULER,
+        seconds=START_SECONDS,
+    )
+
+
+def submit(text: str) -> str:
+    """The id of the job."""
+    try:
+        done = subprocess.run(["sbatch", "--parsable"], input=text, capture_output=True, errors="surrogateescape")
+    except OSError as error:
+        raise ClusterError(f"sbatch cannot be run ({error.strerror}). --dry-run prints the script") from None
+    if done.returncode:
+        raise ClusterError(f"Slurm refused the job: {done.stderr.strip()}")
+    return done.stdout.strip().partition(";")[0]
+
+
+def _quote(*words: str) -> str:
+    """On one line, because sbatch looks for directives even inside quotes."""
+    return shlex.join(words).replace("\n", "'$'\\n''").replace("\r", "'$'\\r''")
+
+
+def _directive(option: str) -> str:
+    """sbatch reads these lines itself, and a backslash escapes any character but a line's end."""
+    if not option.startswith("--") or not option.isprintable():
+        raise ClusterError(f"{option!r} is not one of sbatch's options: write it as --name=value, on one line")
+    name, equals, value = option.partition("=")
+    name, escaped = (re.sub(r"""([\\"'#])""", r"\\\1", part) for part in (name, value))
+    return f"#SBATCH {name}{equals}" + (value if shlex.quote(value) == value or not equals else f'"{escaped}"')

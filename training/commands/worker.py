@@ -1,0 +1,64 @@
+"""Lend this machine to a Dask scheduler.
+
+  rollbook worker tcp://head:8786                        one worker for each GPU, or one on the CPU
+  rollbook worker scheduler.json --role trainer --devices 0,1
+  rollbook worker scheduler.json --role generator --gpus-per-process 2
+
+A process that dies is started again. Exits with 0 when the scheduler ends, and with 1 if a process keeps dying.
+"""
+
+import argparse
+import asyncio
+import signal
+
+from dataflow.errors import ClusterError
+from dataflow.placement import ROLES, TRAINER
+from storage.errors import InputError, RunError
+
+MAX_COUNT = 1024
+
+
+def count(text: str) -> int:
+    if not 1 <= int(text) <= MAX_COUNT:
+        raise argparse.ArgumentTypeError(f"{text} is not between 1 and {MAX_COUNT}")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("address", metavar="ADDRESS", help="the scheduler's address, or its scheduler file")
+    add("--role", action="append", choices=ROLES, default=[], help="may be repeated (default: any role)")
+    add("--devices", metavar="LIST", help="cpu, or GPUs counted from 0 among the visible ones (default: all)")
+    add("--processes", type=count, metavar="N", help="they take the devices in turn (default: one for each)")
+    add("--gpus-per-process", type=count, default=1, metavar="N", help="for rollout.tensor_parallel (default: 1)")
+    add("--timeout", type=count, default=30, metavar="SECONDS", help="the wait for the scheduler (default: 30)")
+
+
+def run(args: argparse.Namespace) -> int:
+    from dataflow import devices, node
+    from dataflow.cluster import scheduler_address
+
+    if TRAINER in args.role and args.gpus_per_process > 1:
+        raise InputError("a trainer rank takes one GPU: leave --gpus-per-process to the generators")
+
+    async def serve() -> int:
+        task, loop = asyncio.create_task(node.serve(address, specs, args.timeout)), asyncio.get_running_loop()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, task.cancel, number)
+        try:
+            if failure := await task:
+                raise RunError(f"{failure}, so the others here are ended too")
+        except asyncio.CancelledError as signalled:
+            if not signalled.args:
+                raise
+            return 128 + signalled.args[0]
+        print("The scheduler has ended.")
+        return 0
+
+    try:
+        gpus = node.choose_gpus(args.devices, devices.visible_gpus())
+        specs = node.node_specs(tuple(dict.fromkeys(args.role)), gpus, args.gpus_per_process, args.processes)
+        address = scheduler_address(args.address, args.timeout)
+        return asyncio.run(serve())
+    except ClusterError as error:
+        raise InputError(str(error)) from None
