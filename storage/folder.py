@@ -4,11 +4,13 @@ import os
 import secrets
 import shutil
 import tempfile
+import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -39,6 +41,9 @@ class Folder:
             raise InputError(f"{url}: {error}") from None
         self.is_local = isinstance(self.fs, LocalFileSystem)
         self.url: str = self.root if self.is_local else self.fs.unstrip_protocol(self.root)
+        if "::" in os.fspath(url):
+            # A chain of file systems cannot be spelled again from its outermost link.
+            self.url = os.fspath(url)
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
         # Each process finds its own credentials.
@@ -48,21 +53,31 @@ class Folder:
         """`path` as the file system knows it."""
         return f"{self.root}/{path}"
 
+    def check_bucket(self) -> None:
+        """Some stores make a bucket at the first put, which would hide a mistyped name."""
+        bucket = self.root.partition("/")[0]
+        try:
+            # Keys that are limited to a prefix may not ask about their bucket.
+            with suppress(PermissionError):
+                _io(self.fs.info, bucket)
+        except FileNotFoundError:
+            raise InputError(f"{self.url}: there is no bucket {bucket!r}. Rollbook does not create one") from None
+
     def names(self, path: str = "") -> list[str]:
         """What is directly inside `path`; nothing if it is absent."""
         try:
-            found = os.listdir(self.at(path)) if self.is_local else self.fs.ls(self.at(path), detail=False)
+            found = os.listdir(self.at(path)) if self.is_local else _io(self.fs.ls, self.at(path), detail=False)
         except FileNotFoundError:
             return []
         return sorted(name.rstrip("/").rpartition("/")[2] for name in found)
 
     def walk(self, path: str) -> list[str]:
         """Every file below `path`."""
-        return [name[len(self.root) + 1 :] for name in self.fs.find(self.at(path))]
+        return [name[len(self.root) + 1 :] for name in _io(self.fs.find, self.at(path))]
 
     def get(self, path: str) -> bytes | None:
         try:
-            return self.fs.cat_file(self.at(path))
+            return _io(self.fs.cat_file, self.at(path))
         except FileNotFoundError:
             return None
 
@@ -75,12 +90,14 @@ class Folder:
     def open(self, file: File) -> IO[bytes]:
         """A committed file of the right size, for a reader that wants a part of it and checks that part itself."""
         try:
-            stream = self.fs.open(self.at(file.path), "rb", cache_type="none")
+            stream = _io(self.fs.open, self.at(file.path), "rb", cache_type="none")
         except FileNotFoundError:
             raise self.damage(file.path, "it is missing") from None
         if stream.size != file.size:
             stream.close()
             self._compare(file, file._replace(size=stream.size))
+        if not self.is_local:
+            stream.read = partial(_io, stream.read)
         return stream
 
     def verify(self, file: File, copy: str | None = None) -> None:
@@ -105,10 +122,10 @@ class Folder:
                 os.replace(staged, self.at(path))
             _sync(Path(self.at(path)).parent)
         else:
-            self.fs.pipe_file(self.at(path), data)
+            _io(self.fs.pipe_file, self.at(path), data)
         return File(path, len(data), zlib.crc32(data))
 
-    def create(self, path: str, data: bytes) -> bool:
+    def create(self, path: str, data: bytes, retries: int = 4) -> bool:
         """Write `path` only if it is absent, and say whether this call did. No rival may have the same `data`."""
         try:
             if self.is_local:
@@ -116,10 +133,14 @@ class Folder:
                 with self._staged(path, data) as staged:
                     os.link(staged, self.at(path))
             else:
-                self.fs.pipe_file(self.at(path), data, mode="create")
+                _io(self.fs.pipe_file, self.at(path), data, mode="create")
         except OSError:
             # A loser's error varies by store, and a winner can get one too: from NFS, or from a retried request.
             found = self.get(path)
+            if found is None and retries and not self.is_local:
+                # S3 answers 409 while a rival's put is in flight, and botocore does not retry that.
+                time.sleep(2 / 2**retries)
+                return self.create(path, data, retries - 1)
             if found is None:
                 raise
             if found != data:
@@ -142,7 +163,7 @@ class Folder:
             os.replace(staged, self.at(path))
         else:
             try:
-                self.fs.put_file(str(staged), self.at(path))
+                _io(self.fs.put_file, str(staged), self.at(path))
             finally:
                 staged.unlink()
 
@@ -172,14 +193,14 @@ class Folder:
         with tempfile.TemporaryDirectory(prefix="rollbook-") as folder:
             copies = [f"{folder}/{path.rpartition('/')[2]}" for path in paths]
             for path, copy in zip(paths, copies, strict=True):
-                self.fs.get_file(self.at(path), copy)
+                _io(self.fs.get_file, self.at(path), copy)
             yield copies
 
     def remove(self, paths: Sequence[str]) -> None:
         """Delete files, and the folders that this leaves empty. One that is already gone is no error."""
         for path in paths:
             with suppress(FileNotFoundError):
-                self.fs.rm_file(self.at(path))
+                _io(self.fs.rm_file, self.at(path))
         if self.is_local:
             for parent in sorted({p for path in paths for p in Path(path).parents[:-1]}, reverse=True):
                 with suppress(OSError):
@@ -196,6 +217,16 @@ class Folder:
             yield staged
         finally:
             staged.unlink(missing_ok=True)
+
+
+def _io(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A store's client has exceptions of its own, as for missing credentials. Callers expect only OSError."""
+    try:
+        return call(*args, **kwargs)
+    except OSError:
+        raise
+    except Exception as error:
+        raise OSError(str(error) or type(error).__name__) from error
 
 
 def _measure(path: str, stream: IO[bytes]) -> File:

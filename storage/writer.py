@@ -29,9 +29,17 @@ def check_target(folder: Folder) -> events.Record | None:
             "Use a local or shared folder, S3, GCS or Azure"
         )
     record = read_record(folder)
-    if record is None and (others := [n for n in folder.names() if n not in BEFORE_A_RUN and not n.startswith(".")]):
+    if record is not None:
+        return record
+    try:
+        if not folder.is_local:
+            folder.check_bucket()
+        others = [name for name in folder.names() if name not in BEFORE_A_RUN and not name.startswith(".")]
+    except OSError as error:
+        raise InputError(f"{folder.url} cannot be listed: {error.strerror or error}") from None
+    if others:
         raise InputError(f"{folder.url} is not a run directory and is not empty (it holds {others[0]}): choose another")
-    return record
+    return None
 
 
 def _check_commits(folder: Folder) -> None:
@@ -100,6 +108,7 @@ class Writer:
         # Taken before a commit that proves this to be the newest writer, so it holds no file of a newer one.
         paths = [path for part in SWEPT for path in self.folder.walk(part)]
         paths += [path for path in self.folder.walk("log/train") if "/." in path]
+        paths += [f"tensors/{name}" for name in self.folder.names("tensors") if name.startswith(".")]
         return paths + [name for name in self.folder.names() if name.startswith(f".{RECORD}.")]
 
     def _sweep(self, found: list[str], history: History) -> None:
