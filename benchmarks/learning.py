@@ -8,7 +8,6 @@ from benchmarks.measure import Options, Row, apart
 STEPS, EVERY = 20, 2
 VARIANTS = {
     "plain": [],
-    "replay": ["replay.fraction=0.5"],
     "filtering, curriculum and replay": [
         "replay.fraction=0.5",
         "filter.groups=pass_rate < 1",

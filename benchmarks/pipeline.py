@@ -113,11 +113,13 @@ def _host(address: str, count: int) -> None:
     import dask
     from distributed import Worker
 
+    from dataflow.processes import QUIET
+
     async def serve() -> None:
         settings = {"host": "127.0.0.1", "nthreads": 1, "memory_limit": 0, "dashboard_address": "127.0.0.1:0"}
         workers = [await Worker(address, **settings) for _ in range(count)]
         await workers[0].finished()
 
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
-    dask.config.set({"distributed.worker.profile.enabled": False, "distributed.admin.tick.interval": "1s"})
+    dask.config.set(QUIET)
     asyncio.run(serve())

@@ -15,15 +15,16 @@ from functools import partial
 from typing import Any, Self
 
 import cloudpickle
+import dask
 from distributed import Client, LocalCluster, Security
 from distributed.comm import Comm, connect
 
 from dataflow import host
 from dataflow.errors import ClusterError, SchedulerLostError, WorkerError, WorkerLostError
 from dataflow.placement import ROLES, Spec, Worker, claim_gpus
-from dataflow.processes import Processes
+from dataflow.processes import QUIET, Processes
 
-POLL_SECONDS = 0.25
+POLL_SECONDS = 0.5
 
 
 class Cluster:
@@ -47,7 +48,7 @@ class Cluster:
     @classmethod
     def local(cls, specs: Sequence[Spec], owner: str, heartbeat_timeout: float, dashboard: str | None) -> Self:
         """Start a scheduler on loopback, with one process for each of `specs`."""
-        with ExitStack() as stack:
+        with ExitStack() as stack, dask.config.set(QUIET):
             scheduler = start_scheduler("127.0.0.1", dashboard)
             stack.callback(scheduler.close, timeout=5)
             settings = {"scheduler_ip": scheduler.scheduler_address, "host": "127.0.0.1", "death_timeout": 60}

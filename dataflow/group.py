@@ -1,7 +1,6 @@
 """N copies of a class on N workers, called as if they were one object."""
 
 import asyncio
-import inspect
 import secrets
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -50,22 +49,31 @@ class WorkerGroup:
     """
 
     def __init__(
-        self, cluster: Cluster, workers: Sequence[Worker], role: str, cls: type, /, *args: Any, **kwargs: Any
+        self,
+        cluster: Cluster,
+        workers: Sequence[Worker],
+        role: str,
+        cls: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
         self.workers = list(workers)
-        self._cluster, self._role, self._cls = cluster, role, cls
+        self._cluster, self._role = cluster, role
         self._keys = [f"load_{role}-{cluster.session}{secrets.token_hex(4)}" for _ in workers]
         self._turns = [asyncio.Lock() for _ in workers]
         self._leases: list[Any] = []
 
-        async def create(rank: int) -> None:
+        async def create(rank: int) -> list[str]:
             own, named = self._shares(rank, args, kwargs)
             worker, key, payload = workers[rank], self._keys[rank], cloudpickle.dumps(partial(cls, *own, **named))
             call = (host.create, key, cluster.owner, cluster.session, worker.gpus, payload)
-            await cluster.task(worker, role, rank, key, *call, keep=self._leases)
+            return await cluster.task(worker, role, rank, key, *call, keep=self._leases)
 
         self.ready = self._on_all(create)
         """Resolves once every copy is built. Calls wait for it."""
+        self._built = asyncio.Event()
+        self.ready.add_done_callback(lambda _: cluster.client.loop.add_callback(self._built.set))
 
     def __len__(self) -> int:
         return len(self.workers)
@@ -105,9 +113,9 @@ class WorkerGroup:
         return [share(value) for value in args], {name: share(value) for name, value in kwargs.items()}
 
     async def _call(self, path: str, args: Sequence[Any], kwargs: dict[str, Any], rank: int) -> Any:
-        concurrent = inspect.iscoroutinefunction(getattr(self._cls, path, None))
-        async with nullcontext() if concurrent else self._turns[rank]:
-            await asyncio.shield(asyncio.wrap_future(self.ready))
+        # Callers wake in the order in which they began to wait, so calls made before the copies exist keep theirs.
+        await self._built.wait()
+        async with nullcontext() if path in self.ready.result()[rank] else self._turns[rank]:
             call = (host.call, self._keys[rank], path, cloudpickle.dumps(self._shares(rank, args, kwargs)))
             return await self._cluster.task(self.workers[rank], self._role, rank, path.rpartition(".")[2], *call)
 

@@ -11,7 +11,6 @@ import socket
 import threading
 import traceback
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -27,7 +26,10 @@ _building = threading.Lock()
 
 
 class Member:
-    """One object. Its plain methods run on one thread, and its async methods on one event loop.
+    """One object. Its plain methods run one at a time, and its async methods on one event loop.
+
+    A plain method runs on its task's own thread, which then ends. Each thread that computes keeps a pool of OpenMP
+    threads, and while a process has more of those than cores they sleep between operations instead of spinning.
 
     It lives for as long as the task that made it, `key`, is wanted. So a driver that dies leaves nothing behind.
     """
@@ -36,14 +38,15 @@ class Member:
         self.worker, self.key, self.owner = worker, key, owner
         self.target: Any = None
         self.closed = threading.Event()
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix=key)
+        self._turn = threading.Lock()
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
         _members[key] = self
         threading.Thread(target=self._serve, name=key, daemon=True).start()
 
     def build(self, factory: Callable[[], Any]) -> None:
-        self._thread.submit(lambda: setattr(self, "target", factory())).result()
+        with self._turn:
+            self.target = factory()
 
     def call(self, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if path == "parameter_count":
@@ -51,7 +54,8 @@ class Member:
         method = operator.attrgetter(path)(self.target)
         if inspect.iscoroutinefunction(method):
             return asyncio.run_coroutine_threadsafe(method(*args, **kwargs), self._loop).result()
-        result = self._thread.submit(method, *args, **kwargs).result()
+        with self._turn:
+            result = method(*args, **kwargs)
         # `module.eval()` returns the module, which must not travel.
         return None if result is getattr(method, "__self__", None) else result
 
@@ -65,7 +69,6 @@ class Member:
             with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
                 runner.run(self._live())
         finally:
-            self._thread.shutdown(wait=False, cancel_futures=True)
             self.target = None
             del _members[self.key]
             _tidy(self.worker)
@@ -79,7 +82,8 @@ class Member:
             task.cancel()
         # A plain method cannot be cancelled, only asked to give up.
         getattr(self.target, "interrupt", lambda: None)()
-        closing = await self._loop.run_in_executor(self._thread, lambda: getattr(self.target, "close", lambda: None)())
+        with self._turn:
+            closing = getattr(self.target, "close", lambda: None)()
         if inspect.isawaitable(closing):
             await closing
 
@@ -111,9 +115,9 @@ async def describe(dask_worker: Worker) -> dict[str, Any]:
 
 
 def create(key: str, owner: str, session: str, gpus: tuple[str, ...], payload: bytes) -> bytes:
-    """Make a member. Those that an earlier session of the same owner left on this worker go first."""
+    """Make a member, and name its async methods. What an earlier session of its owner left here goes first."""
 
-    def make() -> None:
+    def make() -> list[str]:
         worker = get_worker()
         for other in list(_members.values()):
             if other.worker is worker and other.owner == owner and session not in other.key:
@@ -124,6 +128,7 @@ def create(key: str, owner: str, session: str, gpus: tuple[str, ...], payload: b
         with _building:
             devices.isolate(gpus)
             member.build(lambda: pickle.loads(payload)())
+        return [name for name, _ in inspect.getmembers(type(member.target), inspect.iscoroutinefunction)]
 
     return _report(make)
 

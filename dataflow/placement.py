@@ -143,8 +143,10 @@ def usable(workers: Sequence[Worker]) -> list[Worker]:
 
 def trainer_order(workers: Sequence[Worker], count: int) -> list[Worker]:
     """Candidates for trainer ranks, best first: annotated ones, then as few machines as will hold `count`."""
-    # torch.distributed allows one rank in a process.
-    able = list({(w.host, w.pid): w for w in reversed(workers) if w.may(TRAINER) and len(w.gpus) <= 1}.values())[::-1]
+    # torch.distributed allows one rank in a process, and NCCL one on a GPU.
+    able = list(
+        {(w.host, w.gpus or w.pid): w for w in reversed(workers) if w.may(TRAINER) and len(w.gpus) <= 1}.values()
+    )[::-1]
     sizes = Counter(worker.host for worker in able)
     return sorted(able, key=lambda w: (not w.roles, w.may(GENERATOR), -min(sizes[w.host], count), w.host))
 

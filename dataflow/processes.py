@@ -15,13 +15,14 @@ import psutil
 from dataflow import devices
 from dataflow.placement import Spec
 
-_ENVIRONMENT = {
-    # Without these, glibc returns each large tensor's pages to the kernel, and faults them in again for the next.
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
-    "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
-    "PYTHONUNBUFFERED": "1",
-}
+# Dask's profiler and tick wake 150 times a second, and each time one of a CPU's compute threads holds up the rest.
+QUIET = {"distributed.worker.profile.enabled": False, "distributed.admin.tick.interval": "1s"}
+_ENVIRONMENT = {f"DASK_{key.upper().replace('.', '__')}": str(value) for key, value in QUIET.items()}
+_ENVIRONMENT["PYTHONUNBUFFERED"] = "1"
+# For a CPU's tensors: one heap, in huge pages, that is never given back. Faulting pages in again was a third of a
+# step. With its caches of small blocks on, glibc cannot merge what aligned allocations leave, and the heap grows.
+_MALLOC = ("arena_max=1", "mmap_max=0", f"trim_threshold={1 << 40}", "hugetlb=1", "tcache_count=0", "mxfast=0")
+_ON_A_CPU = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{setting}" for setting in _MALLOC)}
 
 
 class Processes:
@@ -75,9 +76,10 @@ class Processes:
 
     def _start(self, spec: Spec) -> subprocess.Popen[str]:
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+        defaults = _ENVIRONMENT | ({} if spec.gpus else _ON_A_CPU)
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "dataflow.worker", spec.name],
-            env=_ENVIRONMENT | os.environ | {"PYTHONPATH": path, devices.VARIABLE: ",".join(spec.gpus)},
+            env=defaults | os.environ | {"PYTHONPATH": path, devices.VARIABLE: ",".join(spec.gpus)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -37,6 +37,8 @@ async def _serve(settings: dict[str, Any]) -> int:
 
 def main() -> None:
     settings = json.loads(sys.stdin.readline())
+    # It has taken effect here, and does not suit this worker's children.
+    os.environ.pop("GLIBC_TUNABLES", None)
     threading.Thread(target=_die_with_parent, daemon=True).start()
     # A thread that is stuck in a collective would block an ordinary exit.
     os._exit(asyncio.new_event_loop().run_until_complete(_serve(settings)))

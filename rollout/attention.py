@@ -52,14 +52,14 @@ def forest_states(model: Any, forest: Forest, attend: Attend, device: torch.devi
     return hidden_states(model, tokens, depth, attend)[0]
 
 
-def in_blocks(forest: Forest, device: torch.device) -> Attend:
+def in_blocks(forest: Forest, device: torch.device, dtype: torch.dtype) -> Attend:
     """Each block of queries meets only itself and its first node's ancestors, so no mask is quadratic in the forest."""
     blocks = []
     for start in range(0, len(forest.end), BLOCK):
         queries = np.arange(start, min(start + BLOCK, len(forest.end)))
         keys = np.concatenate([np.flatnonzero(forest.end[:start] > start), queries])
-        mask = (keys <= queries[:, None]) & (queries[:, None] < forest.end[keys])
-        blocks.append((torch.as_tensor(keys, device=device), torch.as_tensor(mask, device=device)))
+        mask = np.where((keys <= queries[:, None]) & (queries[:, None] < forest.end[keys]), 0, -np.inf)
+        blocks.append((torch.as_tensor(keys, device=device), torch.as_tensor(mask, dtype=dtype, device=device)))
     every_key, sizes = torch.cat([keys for keys, _ in blocks]), [len(keys) for keys, _ in blocks]
 
     def attend(_layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
@@ -76,18 +76,17 @@ def in_blocks(forest: Forest, device: torch.device) -> Attend:
 
 def flexible(forest: Forest, device: torch.device) -> Attend:
     """FlexAttention, which skips the empty blocks in one kernel. It has a backward pass only on a GPU."""
-    from torch.nn.attention.flex_attention import create_block_mask
-
-    size = len(forest.end)
+    size, (create_block_mask, kernel) = len(forest.end), _flex(compiled=device.type == "cuda")
     # The kernel looks at whole blocks, also past the last node.
     end = torch.as_tensor(np.pad(forest.end, (0, -size % BLOCK)), device=device)
     mask = create_block_mask(lambda b, h, i, j: (j <= i) & (i < end[j]), None, None, size, size, device=device)
-    kernel = _flex_kernel(compiled=device.type == "cuda")
     return lambda _layer, q, k, v, scale: kernel(q, k, v, block_mask=mask, scale=scale, enable_gqa=True)
 
 
 @cache
-def _flex_kernel(compiled: bool) -> Callable[..., Any]:
-    from torch.nn.attention.flex_attention import flex_attention
+def _flex(compiled: bool) -> list[Any]:
+    """Not compiled, both of these build the dense mask."""
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-    return torch.compile(flex_attention, dynamic=True) if compiled else flex_attention
+    functions: list[Any] = [create_block_mask, flex_attention]
+    return [torch.compile(function, dynamic=True) for function in functions] if compiled else functions

@@ -193,7 +193,10 @@ class Folder:
         with tempfile.TemporaryDirectory(prefix="rollbook-") as folder:
             copies = [f"{folder}/{path.rpartition('/')[2]}" for path in paths]
             for path, copy in zip(paths, copies, strict=True):
-                _io(self.fs.get_file, self.at(path), copy)
+                try:
+                    _io(self.fs.get_file, self.at(path), copy)
+                except FileNotFoundError:
+                    raise self.damage(path, "it is missing") from None
             yield copies
 
     def remove(self, paths: Sequence[str]) -> None:

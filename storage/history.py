@@ -87,6 +87,7 @@ class History:
         self.saved: dict[Literal["checkpoint", "model"], dict[int, events.Saved]] = {"checkpoint": {}, "model": {}}
         self.incidents: list[events.Incident] = []
         self.ended: events.Ended | None = None
+        self.failed_since_plan = False
         self.updated = record.time
         self.evaluations = Evaluations(folder)
         self.refresh()
@@ -106,6 +107,7 @@ class History:
                 self.parts += event.parts
             case events.Planned():
                 self.plans[event.step] = event
+                self.failed_since_plan = False
             case events.Trained():
                 self.outcomes[event.step] = event
             case events.Saved():
@@ -116,6 +118,7 @@ class History:
                 self.incidents.append(event)
             case events.Ended():
                 self.ended = event
+                self.failed_since_plan |= event.status == "failed"
 
     @property
     def step(self) -> int:

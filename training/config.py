@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from dataflow.placement import Needs
 from rollout.agents.config import AgentConfig
 from rollout.code import is_code
 from rollout.data.config import DataConfig
@@ -97,7 +98,7 @@ class TrainConfig(Section):
     entropy_bonus: float = 0.0
     """The weight of the policy's entropy, which is subtracted from the loss."""
     micro_batch_tokens: int | None = Field(None, ge=1)
-    """Distinct tokens in one forward pass. By default 640 on a CPU and 8,192 on a GPU."""
+    """Distinct tokens in one forward pass. By default 400 on a CPU and 8,192 on a GPU."""
     activation_checkpointing: bool | None = None
     """Compute each layer again in the backward pass, to save memory. By default on a GPU only."""
     cpu_offload: bool = False
@@ -288,6 +289,18 @@ class Config(Section):
     def replace(self, section: str, **values: Any) -> Self:
         """A copy with other `values` in one section. They are not checked."""
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
+
+    def needs(self, draws: bool, evaluates: bool) -> Needs:
+        """The workers of a run that `draws` prompts for training, and whose driver `evaluates`."""
+        rollout, samples = self.rollout, evaluates and not self.eval.command
+        evaluators = (self.eval.workers if self.eval.every else self.eval.workers or 0) if samples else 0
+        if draws:
+            overlap = None if rollout.max_staleness is None else rollout.max_staleness > 0
+            return Needs(rollout.workers, self.train.workers, evaluators, rollout.tensor_parallel, overlap)
+        # Offline, an engine is wanted only to evaluate, and it may take turns with the trainer.
+        return Needs(
+            int(samples and not evaluators), self.train.workers, evaluators or 0, rollout.tensor_parallel, False
+        )
 
     @property
     def replayed_per_step(self) -> int:

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from distributed import Client
 
-from dataflow.placement import EVALUATOR, GENERATOR, Needs
+from dataflow.placement import EVALUATOR, GENERATOR
 from rollout.worker import RolloutWorker
 from storage import dumping
 from storage.events import Record
 from storage.folder import Folder
-from storage.history import History
+from storage.history import History, read_record
 from storage.writer import check_target
 from training import trackers
 from training.config import Config
@@ -76,12 +76,9 @@ class Driver:
             session.progress.note(f"This run has finished {session.progress.step} steps. Raise run.steps to extend it.")
             session.opened.set()
             return
-        async with (
-            open_site(
-                config.cluster, self._client, self._needs(), session.folder, session.folder.url, session.progress
-            ) as site,
-            background() as tasks,
-        ):
+        where = (session.folder, session.folder.url, session.progress)
+        needs = config.needs(bool(self._inputs.prompts), self.evaluates)
+        async with open_site(config.cluster, self._client, needs, *where) as site, background() as tasks:
             await self._train(site, tasks)
 
     async def _train(self, site: Site, tasks: asyncio.TaskGroup) -> None:
@@ -102,13 +99,15 @@ class Driver:
         lanes = [Generators(site, Budget(site), EVALUATOR, spare[n::count], cls, setup, False) for n in range(count)]
         pools = [generators, *lanes] if generators else lanes
 
+        # A new run's directory is made once its models have loaded. An older driver is fenced before they do.
+        opened = session.open(inputs.record(self._identity), site) if read_record(session.folder) else None
         progress.doing = "loading the model"
         if generators and site.layout.shared:
             # vLLM wants its whole share of a GPU free when it starts.
             await generators.start()
             await generators.sleep()
         await asyncio.gather(trainer.start(), *(pool.start() for pool in pools))
-        writer, history = session.open(inputs.record(self._identity), site)
+        writer, history = opened or session.open(inputs.record(self._identity), site)
         session.afterwards.enter_context(trackers.Trackers(config, writer.folder, writer.record.run_id, progress))
         dumping.configure(setup.dumps, "driver", verbose=setup.verbose_dumps)
         for note in _notes(config, history):
@@ -121,34 +120,10 @@ class Driver:
         if self.evaluates:
             evaluator = Evaluator(inputs, writer.folder, writer.record.run_id, aside or [generators], progress)
         keeper = Keeper(config, inputs.evaluates or config.eval.external, trainer, writer, history, tasks)
-        parts = (
-            self._plans,
-            trainer,
-            keeper,
-            progress,
-            tasks,
-            generators,
-            bool(inputs.prompts),
-            evaluator,
-            bool(aside),
-        )
-        await Loop(config, writer, *parts).run(history)
+        helpers = (generators, bool(inputs.prompts), evaluator, bool(aside))
+        await Loop(config, writer, self._plans, trainer, keeper, progress, tasks, *helpers).run(history)
         for pool in pools:
             await pool.flush()
-
-    def _needs(self) -> Needs:
-        config = self._inputs.config
-        samples = self.evaluates and not config.eval.command
-        evaluators = (config.eval.workers if config.eval.every else config.eval.workers or 0) if samples else 0
-        staleness = config.rollout.max_staleness
-        if self._inputs.prompts:
-            overlap = None if staleness is None else staleness > 0
-            return Needs(
-                config.rollout.workers, config.train.workers, evaluators, config.rollout.tensor_parallel, overlap
-            )
-        # Offline, an engine is wanted only to evaluate, and it takes turns with the trainer.
-        generators = int(samples and not evaluators)
-        return Needs(generators, config.train.workers, evaluators or 0, config.rollout.tensor_parallel, False)
 
 
 def _notes(config: Config, history: History) -> Iterator[str]:

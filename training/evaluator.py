@@ -19,12 +19,17 @@ from storage.folder import Folder
 from storage.groups import Group
 from storage.history import Evaluations, History
 from storage.models import model_folder
+from storage.writer import FencedError
 from training import harness
 from training.generators import Generators
 from training.inputs import Inputs
 from training.planning import episode_metrics
 from training.progress import SAMPLE_ROWS, Evaluated, Progress
 from training.selection import mean
+
+
+class _UnscoredError(RunError):
+    pass
 
 
 def pending(history: History, every: bool = False) -> dict[int, Saved | None]:
@@ -90,6 +95,9 @@ class Evaluator:
             files = [tables.write_metrics(self._folder, "evals", step, metrics)]
             result = Evaluation(step=step, state="done", metrics=metrics, parts=parts, files=files)
         except RunError as error:
+            # What ends the whole run leaves this job interrupted, so that a resume takes it up.
+            if isinstance(error, FencedError) or (lane and lane.essential and not isinstance(error, _UnscoredError)):
+                raise
             result = Evaluation(step=step, state="failed", error=str(error))
             self._progress.warn(f"the evaluation of step {step} failed: {error}")
         written = self._files_of(step)
@@ -129,7 +137,7 @@ class Evaluator:
                     groups += written.groups
             errors = [error for group in groups for error in group.errors()]
             if errors and not any(group.rewards() for group in groups):
-                raise RunError(f"no episode of {name} could be scored. The last error:\n{errors[-1]}")
+                raise _UnscoredError(f"no episode of {name} could be scored. The last error:\n{errors[-1]}")
             numbers = scores(groups, config.samples) | {"skipped_prompts": len(prompts) - len(groups)}
             metrics += [Metric(name, key, value) for key, value in numbers.items()]
         return metrics

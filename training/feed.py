@@ -62,6 +62,7 @@ class Feed:
         self._written: list[tuple[Written, list[asyncio.Future[Group]]]] = []
         self._broken_steps = BROKEN_STEPS - 1
         self._errors_shown: set[str] = set()
+        self._spoiled = ("stale", "failed") if history.failed_since_plan else ("stale",)
         self._open = False
 
     def release(self) -> None:
@@ -83,7 +84,7 @@ class Feed:
             future, overlong, found = self._queue.popleft()
             verdict = self._selection.judge(await future, step - 1 - self._staleness)
             # What an earlier driver's settings or bugs spoiled must not cost this one a step.
-            verdict.replaced = found and verdict.fate in ("stale", "failed")
+            verdict.replaced = found and verdict.fate in self._spoiled
             if self._config.refill and verdict.fate != "trained" and spare and not verdict.replaced:
                 verdict.replaced, spare = True, spare - 1
             if verdict.replaced:

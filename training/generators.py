@@ -3,18 +3,19 @@
 import asyncio
 import time
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 
 from dataflow.errors import WorkerError
 from dataflow.group import WorkerGroup
-from dataflow.placement import Worker
+from dataflow.placement import GENERATOR, Worker
 from rollout.worker import Batch, WorkerSetup, Written
 from storage import tables
 from storage.errors import RunError
+from storage.writer import FencedError
 from training.site import Budget, Site
 
-RECRUIT_SECONDS = 0.25
+RECRUIT_SECONDS = 1.0
 
 
 @dataclass(eq=False)
@@ -48,6 +49,9 @@ class Generators:
         self._joining = 0
         self._weights = asyncio.Lock()
         self._lost_at: list[float] = []
+        self.essential = role == GENERATOR
+        """Whether the run ends when these have used up their restarts. Otherwise only their work fails."""
+        self._given_up: RunError | None = None
         self._idle, self._idle_since = 0.0, time.monotonic()
 
     async def start(self) -> None:
@@ -56,13 +60,14 @@ class Generators:
 
     async def recruit(self, tasks: asyncio.TaskGroup) -> None:
         """For as long as the run lasts, replace workers that are lost."""
-        while True:
+        while not self._given_up:
             await asyncio.sleep(RECRUIT_SECONDS)
             for member in [member for member in self._members if not self._site.cluster.alive(member.worker)]:
                 await self._ask(member, "sleep")
-            if self._grows or len(self._members) + self._joining < self.size:
-                free = await self._site.free(self._role)
-                for worker in free if self._grows else free[: self.size - len(self._members) - self._joining]:
+            missing = self.size - len(self._members) - self._joining
+            if self._grows or missing > 0:
+                free = await self._site.free(self._role, share=missing > 0)
+                for worker in free[:missing] if missing > 0 else free:
                     self._site.held[self._role].add(worker)
                     tasks.create_task(self._join(worker))
 
@@ -133,6 +138,8 @@ class Generators:
     async def _least_loaded(self) -> Member:
         waited = 0.0
         while not self._members:
+            if self._given_up:
+                raise self._given_up
             if waited > self._site.config.timeout:
                 raise self._budget.give_up(f"no {self._role} is left, and none came within {waited:.0f} s")
             await asyncio.sleep(0.05)
@@ -172,7 +179,11 @@ class Generators:
             return
         self._members.remove(member)
         self._lost_at.append(time.monotonic())
-        self._budget.spend(error)
-        with suppress(WorkerError):
-            await self._site.close(member.group)
+        try:
+            self._budget.spend(error)
+        except RunError as verdict:
+            if self.essential or isinstance(verdict, FencedError):
+                raise
+            self._given_up = verdict
+        await self._site.discard(member.group, error)
         self._site.held[self._role].discard(member.worker)

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 from urllib.parse import urlsplit
 
 from dataflow.errors import WorkerError, WorkerLostError
@@ -16,14 +16,13 @@ from storage.writer import Writer
 from training.inputs import Inputs
 from training.site import Budget, Site, out_of_memory
 from training.trainer.messages import MICRO_BATCH_TOKENS, PolicySetup, Result
-from training.trainer.rank import Rank
 
 T = TypeVar("T")
 
 
 class Trainer:
     def __init__(self, site: Site, budget: Budget, cls: type | None, inputs: Inputs) -> None:
-        self._site, self._budget, self._cls, self._config = site, budget, cls or Rank, inputs.config
+        self._site, self._budget, self._cls, self._config = site, budget, cls or _rank, inputs.config
         config = inputs.config
         self._setup = PolicySetup(
             model=inputs.pins.model,
@@ -42,6 +41,10 @@ class Trainer:
         )
         self._ceiling: int | None = None
         """Set once memory has run out: no micro-batch is larger from then on."""
+        self._past_ceiling: int | None = None
+        """The same for steps that are rolled forward, whose rounding it would change. Set only if they did not fit."""
+        self.damaged: set[str] = set()
+        """The checkpoints that were found torn, and removed."""
         self._group: WorkerGroup | None = None
         self._writer: Writer | None = None
         self._current = False
@@ -69,7 +72,7 @@ class Trainer:
         async def work(group: WorkerGroup) -> tuple[Result, Execution]:
             threads = self._site.layout.threads(TRAINER, group.workers[0])
             own = Execution(ranks=len(group), threads=threads, micro_batch_tokens=self.micro_batch_tokens)
-            execution = self._possible(like or own)
+            execution = self._possible(like or own, self._ceiling)
             call = group.train(self._site.folder, planned.plan, execution, self._config.track.tensors)
             return (await self._site.call(group, call))[0], execution
 
@@ -119,8 +122,8 @@ class Trainer:
         files: list[list[File]] = await self._site.call(group, group.seal(self._site.folder, path))
         return Saved(what=what, step=step, path=path, files=[file for own in files for file in own])
 
-    def _possible(self, execution: Execution) -> Execution:
-        tokens = min(execution.micro_batch_tokens, self._ceiling or execution.micro_batch_tokens)
+    def _possible(self, execution: Execution, ceiling: int | None) -> Execution:
+        tokens = min(execution.micro_batch_tokens, ceiling or execution.micro_batch_tokens)
         return Execution(ranks=len(self._workers), threads=execution.threads, micro_batch_tokens=tokens)
 
     async def _guarded(self, work: Callable[[WorkerGroup], Awaitable[T]]) -> T:
@@ -139,19 +142,22 @@ class Trainer:
             except WorkerError as raised:
                 failed_at, error = failed_at or time.monotonic(), await self._blame(raised)
             self._budget.spend(error)
-            losses += isinstance(error, WorkerLostError)
+            losses += isinstance(error, WorkerLostError) and self._current
             # On a CPU, running out of memory looks like a rank that dies again and again at one step.
-            if out_of_memory(error) or losses > 3:
+            if out_of_memory(error) or losses > 2:
                 self._ceiling = max(1, (self._ceiling or self.micro_batch_tokens) // 2)
+                if out_of_memory(error) and not self._current:
+                    self._past_ceiling = self._ceiling
                 self._site.record(TRAINER, None, f"trying micro-batches of {self._ceiling} tokens")
             if self._group:
-                await self._site.close(self._group)
+                await self._site.discard(self._group, error)
             self._group, self._workers = None, await self._replacements()
 
     async def _blame(self, error: WorkerError) -> WorkerError:
         """When a rank dies, the first to say so is often a peer with a broken connection."""
         if len(self._workers) > 1 and not isinstance(error, WorkerLostError):
-            await asyncio.sleep(0.5)
+            await asyncio.sleep(0.2)
+            await asyncio.wrap_future(self._site.cluster.workers())
             for rank, worker in enumerate(self._workers):
                 if not self._site.cluster.alive(worker):
                     return WorkerLostError(TRAINER, rank, str(worker), "its worker has died")
@@ -162,6 +168,7 @@ class Trainer:
         while True:
             free = await site.free(TRAINER)
             alive = [worker for worker in self._workers if site.cluster.alive(worker)]
+            free = [w for w in free if not any(w.gpus and (w.host, w.gpus) == (a.host, a.gpus) for a in alive)]
             workers = (alive + trainer_order(free, self._wanted))[: self._wanted]
             if len(workers) == self._wanted or (workers and time.monotonic() > deadline):
                 site.held[TRAINER] = set(workers)
@@ -202,7 +209,7 @@ class Trainer:
         for step in range(max(checkpoints, default=0) + 1, history.step + 1):
             site.progress.doing, outcome = f"rolling forward through step {step}", history.outcomes[step]
             if any(outcome.applied) and outcome.execution:
-                plan, execution = history.plans[step].plan, self._possible(outcome.execution)
+                plan, execution = history.plans[step].plan, self._possible(outcome.execution, self._past_ceiling)
                 await site.call(group, group.roll_forward(site.folder, plan, execution, outcome.applied))
 
     async def _restore(self, checkpoint: Saved) -> bool:
@@ -213,10 +220,18 @@ class Trainer:
             if "DamageError" not in error.kinds:
                 raise
             self._site.record(TRAINER, None, f"{error.cause}. Going back to the checkpoint before it.")
+            self.damaged.add(checkpoint.path)
             # Other ranks may have loaded their part of it.
             await self._site.close(group)
             self._group = None
         return self._group is not None
+
+
+def _rank(*args: Any, **kwargs: Any) -> Any:
+    """Imported on the worker, so that the driver does not load FSDP."""
+    from training.trainer.rank import Rank
+
+    return Rank(*args, **kwargs)
 
 
 def _addresses(workers: Sequence[Worker]) -> list[str]:

@@ -18,7 +18,7 @@ from dataflow import devices
 from dataflow.cluster import Cluster
 from dataflow.errors import ClusterError, WorkerError, WorkerLostError
 from dataflow.group import WorkerGroup
-from dataflow.placement import GENERATOR, TRAINER, Layout, Needs, Worker, local_specs, place, usable
+from dataflow.placement import GENERATOR, TRAINER, Layout, Needs, Worker, local_specs, place, trainer_order, usable
 from storage.errors import InputError, RunError
 from storage.events import Event, Incident
 from storage.folder import Folder, unique
@@ -55,16 +55,24 @@ class Site:
         await asyncio.wrap_future(group.close())
         self.groups.discard(group)
 
-    async def free(self, role: str) -> list[Worker]:
-        """Live workers that could take `role` now. A trainer that has lost a rank has first claim."""
+    async def discard(self, group: WorkerGroup, error: WorkerError) -> None:
+        """Close a group that has failed. After a CUDA error, its process can never use the device again."""
+        if "CUDA error" in error.cause and not out_of_memory(error):
+            await asyncio.wrap_future(self.cluster.evict(group.workers[error.rank], error.cause))
+        await self.close(group)
+
+    async def free(self, role: str, share: bool = True) -> list[Worker]:
+        """Live workers that could take `role` now. Unless they may `share`, they have no other role."""
         found = usable(await asyncio.wrap_future(self.cluster.workers()))
-        ranks = self.held[TRAINER]
-        short = len(ranks) < len(self.layout.roles[TRAINER]) or not all(map(self.cluster.alive, ranks))
-        sharing = {GENERATOR, TRAINER} - {role} if self.layout.shared else set()
+        sharing = {GENERATOR, TRAINER} - {role} if share and self.layout.shared else set()
         taken = {worker for name, workers in self.held.items() if name not in sharing for worker in workers}
+        free = [worker for worker in found if worker not in taken]
+        if role != TRAINER and not sharing:
+            # The trainer forms again only at its next call, and has first claim on one worker for each dead rank.
+            dead = sum(not self.cluster.alive(worker) for worker in self.held[TRAINER])
+            free = [worker for worker in free if worker not in trainer_order(free, dead)[:dead]]
         width = {len(worker.gpus) for worker in self.layout.roles[role]}
-        free = [w for w in found if w.may(role) and w not in taken and len(w.gpus) in width]
-        free = [w for w in free if role == TRAINER or sharing or not (short and w.may(TRAINER))]
+        free = [worker for worker in free if worker.may(role) and len(worker.gpus) in width]
         for worker in (worker for worker in free if worker not in self._vetted):
             try:
                 await _vet(self.cluster, worker, self.folder, "run.json")

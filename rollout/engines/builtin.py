@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import psutil
@@ -34,7 +35,8 @@ class Request:
 class BuiltinEngine:
     def __init__(self, setup: EngineSetup) -> None:
         self._device = device = device_for(setup.gpus)
-        self._thread = ThreadPoolExecutor(1, "engine", torch.set_num_threads, (setup.threads,))
+        self._new_thread = partial(ThreadPoolExecutor, 1, "engine", torch.set_num_threads, (setup.threads,))
+        self._thread = self._new_thread()
         dtype = compute_dtype(setup.dtype, device)
         self._model = model = load_model(setup.folder, dtype).to(device)
         tree = why_no_tree(model.config) is None
@@ -57,13 +59,15 @@ class BuiltinEngine:
 
     async def update(self, version: int, files: Sequence[str]) -> None:
         async with self._turn:
-            await self._compute(self._model.to, self._device)
+            if self._device.type == "cuda":
+                await self._compute(self._model.to, self._device)
             if files:
                 self._decoder.clear()
                 self._waiting.extendleft(reversed(self._running))
                 self._running = []
                 await self._compute(self._weights.load, files)
             self._version = version
+            self._rest()
 
     async def sleep(self) -> None:
         if self._device.type == "cuda":
@@ -98,8 +102,14 @@ class BuiltinEngine:
                         if not request.future.done():
                             request.future.set_exception(error)
                 self._running = [request for request in self._running + joining if not _finished(request)]
-                if not self._running:
-                    self._decoder.clear()
+                self._rest()
+
+    def _rest(self) -> None:
+        """With nothing running, free the cache, and end the thread: its OpenMP pool would slow a trainer's."""
+        if not self._running:
+            self._decoder.clear()
+            self._thread.shutdown(wait=False)
+            self._thread = self._new_thread()
 
     def _admit(self) -> list[Request]:
         """Take waiting requests, in order, while the cache could hold them all at their longest."""

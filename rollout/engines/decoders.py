@@ -91,7 +91,7 @@ class TreeDecoder:
         nodes = np.concatenate(forest.paths)
         homes = self._tensor(np.repeat(slots, [len(path) for path in forest.paths]))
         positions, index = self._tensor(forest.depth[nodes]), self._tensor(nodes)
-        inner = attention.in_blocks(forest, self._device)
+        inner = attention.in_blocks(forest, self._device, self._model.dtype)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
             cache = self._room(layer, key)

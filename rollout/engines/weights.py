@@ -24,6 +24,8 @@ class PackedLinear(nn.Module):
         self.load(plain.weight)
 
     def load(self, weight: Tensor) -> None:
+        # Freed first, so that the new one takes its place.
+        self.packed = None
         self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().float(), 32)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -51,13 +53,16 @@ class Weights:
         stale = parameters.keys() | self._packed.keys()
         for file in (file for file in files if file.endswith(".safetensors")):
             with safe_open(file, "pt") as tensors:
-                for name in stale & set(tensors.keys()):
-                    tensor = tensors.get_tensor(name)
-                    if name in parameters:
-                        parameters[name].copy_(tensor)
-                    if name in self._packed:
-                        self._packed[name].load(tensor)
-                    stale.remove(name)
+                names = sorted(stale & set(tensors.keys()))
+            stale -= set(names)
+            # A few at a time, because what has been read stays in memory for as long as the file is open.
+            for start in range(0, len(names), 16):
+                with safe_open(file, "pt") as tensors:
+                    for name in names[start : start + 16]:
+                        if name in parameters:
+                            parameters[name].copy_(tensors.get_tensor(name))
+                        if name in self._packed:
+                            self._packed[name].load(tensors.get_tensor(name))
         if stale:
             raise ValueError(f"the new weights lack {min(stale)}")
 

@@ -63,6 +63,11 @@ def test_ranks_stay_on_few_nodes_and_annotations_are_obeyed():
         place(Needs(), node("a", 3, ("generator",)))
 
 
+def test_two_ranks_never_share_a_gpu():
+    crowded = [Worker(f"w{n}", (), (str(n // 2),), f"w{n}", "a", n) for n in range(4)]
+    assert [worker.gpus for worker in place(Needs(), crowded).roles["trainer"]] == [("0",), ("1",)]
+
+
 def test_workers_that_take_turns_each_get_every_core():
     for overlap, threads in ((False, 4), (True, 2)):
         layout = machine(Needs(2, 2, overlap=overlap), 0)

@@ -39,5 +39,5 @@ def test_flex_attention_and_blocks_agree():
     chance = np.random.default_rng(0)
     forest = Forest.of([np.r_[np.arange(100), chance.integers(0, 3, 70)] for _ in range(4)])
     query, key, value = (torch.randn(1, heads, len(forest.end), 16) for heads in (4, 2, 2))
-    flex, blocks = (make(forest, torch.device("cpu")) for make in (attention.flexible, attention.in_blocks))
+    flex, blocks = attention.flexible(forest, key.device), attention.in_blocks(forest, key.device, key.dtype)
     torch.testing.assert_close(flex(0, query, key, value, 0.3), blocks(0, query, key, value, 0.3))

@@ -71,12 +71,21 @@ def test_a_frozen_generator_is_given_up_and_its_late_answer_is_not_counted(start
 
 
 def test_with_no_restarts_the_first_failure_ends_the_run(start, client):
-    job = start("run.steps=500", "cluster.max_restarts=0")
-    until(lambda: job.run.step >= 1)
+    slow = (f"rollout.agent={TASK}:slow_when_held_out", f"data.eval={TASK}:held_out")
+    job = start(*slow, "cluster.max_restarts=0")
+    until(lambda: history(job.run).evaluations.latest)
     os.kill(pids(client, "generator")[0], signal.SIGKILL)
     with pytest.raises(storage.RunError, match=r"first failure was at step \d+, generator rank 0 on worker-\d"):
         job.wait(60, show=False)
-    assert job.run.status == "failed"
+    assert (job.run.status, history(job.run).evaluations.latest[0].state) == ("failed", "running")
+
+
+def test_losing_the_only_generator_and_the_trainer_together_is_survived(start, client):
+    job = start("run.steps=8")
+    until(lambda: job.run.step >= 1)
+    for pid in pids(client, "trainer") + pids(client, "generator"):
+        os.kill(pid, signal.SIGKILL)
+    assert len(table(job.wait(show=False).ledger())) == 64
 
 
 def test_a_failure_that_repeats_ends_the_run_with_the_first_error(train):

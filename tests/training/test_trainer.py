@@ -148,8 +148,14 @@ def test_each_algorithm_matches_its_formula_over_two_updates(step, tiny_model, a
 
 @pytest.mark.parametrize(
     ("ranks", "budget", "count", "setup"),
-    [(2, 4096, 8, {}), (2, 170, 8, {"activation_checkpointing": True}), (3, 1, 8, {}), (2, 4096, 1, {})],
-    ids=["even", "uneven", "a row at a time", "one rank has nothing"],
+    [
+        (1, 40, 8, {}),
+        (2, 4096, 8, {}),
+        (2, 170, 8, {"activation_checkpointing": True}),
+        (3, 1, 8, {}),
+        (2, 4096, 1, {}),
+    ],
+    ids=["one rank accumulates", "even", "uneven", "a row at a time", "one rank has nothing"],
 )
 def test_several_ranks_equal_one(step, tiny_model, ranks, budget, count, setup):
     net = tiny.model()

@@ -8,6 +8,7 @@ from types import FrameType
 from typing import Protocol
 
 from storage.run import Run
+from storage.terminal import plain
 from training.display import closing_lines
 from training.job import Job
 from training.session import Session
@@ -42,7 +43,8 @@ def attend(prepare: Callable[[], Work], closing: Callable[[Run], list[str]] = cl
             job.stop()
             if work.session.opened.is_set() and work.session.progress.steps:
                 print(
-                    f"Stopped after step {job.run.step}. To go on, use the same run.dir={job.run.path}", file=sys.stderr
+                    f"Stopped after step {job.run.step}. To go on, use the same run.dir={plain(job.run.path)}",
+                    file=sys.stderr,
                 )
         return 128 + (received or [signal.SIGINT])[0]
     finally:

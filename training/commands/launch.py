@@ -17,7 +17,6 @@ from typing import Any
 
 from dataflow import slurm
 from dataflow.errors import ClusterError
-from dataflow.placement import Needs
 from storage.errors import InputError
 from storage.terminal import plain
 from training.commands.train import split_recipe
@@ -75,10 +74,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _script(args: argparse.Namespace, config: Config, home: str, arguments: list[str]) -> str:
-    rollout, gpus = config.rollout, args.gpus_per_node
-    generators = rollout.workers if config.fresh_per_step else int(bool(config.data.eval) and not config.eval.workers)
-    overlap = bool(config.fresh_per_step and rollout.max_staleness) or None
-    needs = Needs(generators, config.train.workers, config.eval.workers or 0, rollout.tensor_parallel, overlap)
+    gpus, needs = (
+        args.gpus_per_node,
+        config.needs(config.fresh_per_step > 0, bool(config.data.eval) and not config.eval.external),
+    )
     pools = slurm.divide(needs, args.nodes, gpus)
     arguments = [*arguments, f"cluster.workers={sum(len(pool.workers()) for pool in pools)}"]
     if "timeout" not in config.cluster.model_fields_set:

@@ -12,7 +12,7 @@ from rollout.forest import Forest
 
 # How many logits exist at once, and how many are kept for the backward pass in place of computing them again.
 CHUNK = {"cpu": 1 << 23, "cuda": 1 << 28}
-KEPT = {"cpu": 1 << 25, "cuda": 1 << 29}
+KEPT = {"cpu": 1 << 23, "cuda": 1 << 29}
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,9 @@ class Sequence:
 
 
 def over_tree(model: Any, rows: list[Sequence], device: torch.device) -> tuple[Tensor, Tensor]:
-    forest = Forest.of([row.inputs for row in rows])
-    attend = (attention.flexible if device.type == "cuda" else attention.in_blocks)(forest, device)
+    forest, weight = Forest.of([row.inputs for row in rows]), model.get_output_embeddings().weight
+    on_gpu = device.type == "cuda"
+    attend = attention.flexible(forest, device) if on_gpu else attention.in_blocks(forest, device, weight.dtype)
     states = attention.forest_states(model, forest, attend, device)
     nodes = np.concatenate([path[row.sampled - 1] for row, path in zip(rows, forest.paths, strict=True)])
     temperatures, targets = _targets(rows)
@@ -41,7 +42,6 @@ def over_tree(model: Any, rows: list[Sequence], device: torch.device) -> tuple[T
     distinct, inverse = np.unique(np.stack([nodes, temperatures]), axis=1, return_inverse=True)
     chosen, source, ids = (torch.as_tensor(a, device=device).long() for a in (distinct[0], inverse.ravel(), targets))
     temperature = torch.as_tensor(distinct[1], dtype=torch.float32, device=device)
-    weight = model.get_output_embeddings().weight
     logprobs, entropy = _Head.apply(states.index_select(0, chosen), weight, temperature, source, ids)
     return logprobs, entropy.index_select(0, source)
 
@@ -88,7 +88,8 @@ class _Head(torch.autograd.Function):
         d_logprobs, d_entropy = gradients
         d_logprobs = entropy.new_zeros(len(targets)) if d_logprobs is None else d_logprobs
         totals = torch.zeros_like(entropy).index_add_(0, source, d_logprobs)
-        d_states, d_weight = torch.empty_like(states), None
+        # What earlier micro-batches have left is added to in place, which saves a second tensor of the head's size.
+        d_states, d_weight = torch.empty_like(states), (accumulated := weight.grad)
         for chunk, picks, places in _chunks(states, weight, source, targets):
             distribution = ctx.kept.pop(chunk.start, None)
             if distribution is None:
@@ -103,7 +104,7 @@ class _Head(torch.autograd.Function):
             if ctx.needs_input_grad[1]:
                 scaled = (states[chunk] / scale).to(states.dtype)
                 d_weight = d_logits.T @ scaled if d_weight is None else d_weight.addmm_(d_logits.T, scaled)
-        return d_states, d_weight, None, None, None
+        return d_states, d_weight if accumulated is None else None, None, None, None
 
 
 def _distribution(states: Tensor, weight: Tensor, temperature: Tensor) -> Tensor:

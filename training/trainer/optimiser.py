@@ -25,7 +25,8 @@ class Optimiser:
 
     def __init__(self, parameters: Mapping[str, DTensor], device: torch.device) -> None:
         self._parameters, self._device = parameters, device
-        self._moments: dict[str, Tensor] = {}
+        # Made now, not among the first step's activations, whose place in the heap they would break up.
+        self._moments = {f"{k}/{n}": torch.zeros_like(p.to_local()) for n, p in parameters.items() for k in "mv"}
         self.updates = 0
 
     @torch.no_grad()
@@ -40,7 +41,7 @@ class Optimiser:
         norm = squares.sqrt().item()
         if math.isfinite(norm):
             excess = max(1.0, (norm + 1e-6) / objective.max_grad_norm) if objective.max_grad_norm else 1.0
-            first, second = ([self._moment(f"{kind}/{name}", shards[name]) for name in names] for kind in "mv")
+            first, second = ([self._moments[f"{kind}/{name}"] for name in names] for kind in "mv")
             place = gradients[0].device if gradients else self._device
             adamw(
                 [shards[name] for name in names],
@@ -64,17 +65,10 @@ class Optimiser:
             parameter.grad = None
         return norm
 
-    def _moment(self, key: str, like: Tensor) -> Tensor:
-        if key not in self._moments:
-            self._moments[key] = torch.zeros_like(like)
-        return self._moments[key]
-
     @torch.no_grad()
     def shards(self) -> dict[str, Tensor]:
         """This rank's rows of each weight (w/NAME) and of its two moments (m/NAME, v/NAME)."""
-        weights = {name: parameter.to_local() for name, parameter in self._parameters.items()}
-        moments = {f"{k}/{n}": self._moment(f"{k}/{n}", w) for n, w in weights.items() for k in "mv" if self.updates}
-        return {f"w/{name}": weight for name, weight in weights.items()} | moments
+        return {f"w/{name}": parameter.to_local() for name, parameter in self._parameters.items()} | self._moments
 
     def index(self) -> bytes:
         shapes = {name: list(parameter.shape) for name, parameter in self._parameters.items()}
@@ -100,7 +94,6 @@ class Optimiser:
                 folder.verify(file, copy)
                 opened[rank] = stack.enter_context(safe_open(copy, "pt"))
             self.updates = index["updates"]
-            self._moments.clear()
             for key, shard in self.shards().items():
                 for rank, here, there in pieces[key.partition("/")[2]]:
                     shard.detach()[here] = opened[rank].get_slice(key)[there]

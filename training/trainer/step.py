@@ -87,6 +87,8 @@ class Step:
                 continue
             with self._policy.working(), watch():
                 for batch in batches:
+                    # One rank has nothing to reduce, so it leaves its gradients where they are until the end.
+                    self._policy.module.set_requires_gradient_sync(dist.get_world_size() > 1 or batch is batches[-1])
                     self._backward(batch, update.denominator)
             self.norms.append(optimiser.step(self._plan.lr, self.objective))
             applied.append(math.isfinite(self.norms[-1]))
