@@ -1,0 +1,89 @@
+"""What every later release must keep: the public surface, and run directories of format 1.
+
+`surface.txt` only ever grows, and `format-1/` never changes.
+"""
+
+import argparse
+import inspect
+import shutil
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+import storage
+import training
+from storage import tables
+from tests.runs import distance, table
+from training import cli, reproducing
+from training.job import Job
+from training.settings import known_keys
+
+HERE = Path(__file__).parent
+
+
+def described(name, thing):
+    yield name
+    if inspect.isfunction(thing):
+        yield from (f"{name}({argument})" for argument in inspect.signature(thing).parameters if argument != "self")
+    elif inspect.isclass(thing) and thing is not training.Config:
+        for member in {*vars(thing), *getattr(thing, "__annotations__", ())}:
+            if not member.startswith("_"):
+                yield from described(f"{name}.{member}", vars(thing).get(member))
+
+
+def surface(run):
+    for package in map(import_module, ("storage", "dataflow", "rollout", "training")):
+        for name in package.__all__:
+            yield from described(f"{package.__name__}.{name}", getattr(package, name))
+    yield from (f"key {key}" for key in known_keys())
+    (commands,) = (action for action in cli.parser()._actions if isinstance(action, argparse._SubParsersAction))
+    for name, command in commands.choices.items():
+        yield from (
+            f"rollbook {name} {flag}" for action in command._actions for flag in action.option_strings if flag != "-h"
+        )
+    columns = {
+        "trajectories": tables.TRAJECTORIES.names,
+        "ledger": tables.LEDGER.names,
+        "tensors": run.tensors()["steps/1"],
+    }
+    columns |= {"metrics": run.metrics(), "evals": run.evals(), "prompts": run.prompts()}
+    yield from (f"column {name}.{column}" for name, found in columns.items() for column in found if "/" not in column)
+
+
+def test_the_public_surface_is_the_listed_one(plain_run):
+    listed, found = set((HERE / "surface.txt").read_text().splitlines()), set(surface(plain_run))
+    assert listed - found == set(), "these were released, and must keep working"
+    assert found - listed == set(), "add these to surface.txt if they are to be kept for ever"
+
+
+@pytest.fixture
+def old(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(HERE / "format-1", tmp_path / "copy"))
+    return storage.open_run("run")
+
+
+def test_format_1_opens_whole(old):
+    rows, ledger = table(old.trajectories()), table(old.ledger())
+    assert (old.verify(), old.status, old.metrics().step.tolist(), old.evals().step.tolist()) == (
+        [],
+        "finished",
+        [1, 2, 3],
+        [0, 3],
+    )
+    assert ledger.fate.value_counts().to_dict() == {"trained": 24, "replayed": 8}
+    assert rows.split.value_counts().to_dict() == {"train": 24, "eval": 8}
+    assert (rows.completion_tokens == rows.loss_mask.map(sum)).all()
+    assert old.prompts().attempts.sum() == 24
+    assert list(old.tensors()["steps/3/trajectory_id"][:]) == ledger[ledger.step == 3].trajectory_id.tolist()
+
+
+def test_format_1_resumes_and_is_reproduced(old, client):
+    def reproduce(out):
+        driver = reproducing.prepare("run", out, ["model.name=model"], client)
+        return Job(driver.session, driver.run).wait(show=False)
+
+    # A step moves each weight by about 1e-3, and another processor rounds differently.
+    assert distance(old, reproduce("before")) < 5e-5
+    assert training.start("recipe.toml", "run.steps=4", client=client).wait(show=False).step == 4
+    assert distance(old, reproduce("after")) < 5e-5
