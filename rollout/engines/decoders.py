@@ -1,6 +1,5 @@
 """Next-token logits for a batch of growing sequences. Each sequence has a slot, and slots are numbered from 0."""
 
-from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -111,15 +110,15 @@ class PaddedDecoder:
         self.clear()
 
     def clear(self) -> None:
-        self._sequences: list[Sequence[int]] = []
+        self._sequences: list[list[int]] = []
         self._cache: dict[str, Any] = {}
         self._width = 0
 
     def step(self, parents: list[int], tokens: list[int], fresh: list[list[int]]) -> Tensor:
-        self._sequences = [[*self._sequences[p], token] for p, token in zip(parents, tokens, strict=True)] + [*fresh]
+        self._sequences = [[*self._sequences[p], token] for p, token in zip(parents, tokens, strict=True)] + fresh
         if fresh or not self._cache:
             self._cache, self._width = {}, max(map(len, self._sequences))
-            rows = [[0] * (self._width - len(sequence)) + list(sequence) for sequence in self._sequences]
+            rows = [[0] * (self._width - len(sequence)) + sequence for sequence in self._sequences]
         else:
             for cache in self._cache.values():
                 cache.reorder_cache(torch.tensor(parents, device=self._device))
