@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 CPU_TORCH := torch==2.13.0+cpu
 
-.PHONY: train test test-vllm lint benchmark notebooks
+.PHONY: train test test-notebooks test-vllm lint benchmark notebooks
 
 train: .venv/.core
 	$(BIN)/python -m training.run $(ARGS)
 
 test: .venv/.test
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --ignore tests/test_notebooks.py $(ARGS)
+
+test-notebooks: .venv/.test
+	$(BIN)/python -m pytest tests/test_notebooks.py
 
 test-vllm:
 	.ci/vllm-environment

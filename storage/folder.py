@@ -73,7 +73,9 @@ class Folder:
 
     def walk(self, path: str) -> list[str]:
         """Every file below `path`."""
-        return [name[len(self.root) + 1 :] for name in _io(self.fs.find, self.at(path))]
+        # Some object stores keep an emptied folder, and list it as if it were a file.
+        found = (name[len(self.root) + 1 :] for name in _io(self.fs.find, self.at(path)))
+        return [name for name in found if name != path and not name.endswith("/")]
 
     def get(self, path: str) -> bytes | None:
         try:

@@ -1,6 +1,7 @@
 """The `rollbook` command. Exit status: 0 done; 1 the run failed, or `diff` found a difference; 2 bad input."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -46,6 +47,9 @@ def execute(arguments: Sequence[str] | None = None) -> int:
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A model writes characters that the locale may lack.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = execute(arguments)
         sys.stdout.flush()

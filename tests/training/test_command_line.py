@@ -153,7 +153,8 @@ def test_signals_stop_a_run_of_its_own_resumably_and_leave_no_process(settings, 
         until(lambda: not any(p.is_running() and p.status() != "zombie" for p in family), 10)  # noqa: B023
         assert time.monotonic() - sent < 10
         step = storage.open_run(tmp_path).step
-    printed = subprocess.run(command, capture_output=True, text=True, check=True)
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    printed = subprocess.run(command, capture_output=True, text=True, check=True, env=ascii_only)
     run = storage.open_run(tmp_path)
     assert f"Resuming after step {step}." in printed.stdout
     assert "eval, step 0 -> 40: " in printed.stdout

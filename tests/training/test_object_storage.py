@@ -155,6 +155,14 @@ def test_racing_writers_get_one_winner(request, tmp_path, where):
             assert folder.get(key) == bytes([won.index(True)])
 
 
+def test_an_empty_folder_in_a_bucket_is_no_file(server):
+    folder = Folder("s3://runs/emptied")
+    folder.fs.call_s3("put_object", Bucket="runs", Key="emptied/scratch/", Body=b"")
+    assert folder.walk("scratch") == []
+    folder.write("scratch/1/weights", b"w")
+    assert folder.walk("scratch") == ["scratch/1/weights"]
+
+
 def test_a_missing_bucket_is_refused_and_not_made(server, refusal):
     assert "there is no bucket 'rnus'" in refusal("run.dir=s3://rnus/run")
     assert s3fs.S3FileSystem().ls("", refresh=True) == ["runs"]
