@@ -42,6 +42,12 @@ def check_target(folder: Folder) -> events.Record | None:
     return None
 
 
+def check_new(folder: Folder) -> None:
+    """For commands that only ever make a run."""
+    if check_target(folder):
+        raise InputError(f"{folder.url} already holds a run: choose another --out")
+
+
 def _check_commits(folder: Folder) -> None:
     """Race writers for one key. Some S3 servers accept the condition on a put and do not keep it."""
     key = f".probe-{unique()}"

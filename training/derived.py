@@ -12,7 +12,7 @@ from storage.events import Ended, Metric, Planned, Record, Trained
 from storage.folder import Folder
 from storage.groups import Row
 from storage.plan import Plan
-from storage.writer import Writer, check_target
+from storage.writer import Writer, check_new
 from training.planning import step_metrics, write_ledger
 from training.selection import Verdict
 
@@ -27,8 +27,7 @@ class TextVerdict(Verdict):
 
 
 def check_out(out: Folder, source: Folder) -> None:
-    if check_target(out):
-        raise InputError(f"{out.url} already holds a run: choose another --out")
+    check_new(out)
     if f"{out.url}/".startswith(f"{source.url}/"):
         raise InputError(f"{out.url} lies inside {source.url}, which is to stay as it is: choose another --out")
 

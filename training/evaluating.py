@@ -10,7 +10,7 @@ from storage.errors import InputError, RunError
 from storage.events import Record
 from storage.folder import Folder
 from storage.history import History
-from storage.writer import check_target
+from storage.writer import check_new
 from training import trackers
 from training.evaluator import Evaluator, pending
 from training.generators import Generators
@@ -29,8 +29,8 @@ class Evaluating:
     ) -> None:
         if not inputs.evaluates:
             raise InputError("there is nothing to evaluate on: set data.eval to a file of prompts")
-        if watched is None and check_target(folder):
-            raise InputError(f"{folder.url} already holds a run: choose another --out")
+        if watched is None:
+            check_new(folder)
         trackers.check(inputs.config.track)
         self._inputs, self._watched, self._source = inputs, watched, source
         self.session = Session(folder, 0)

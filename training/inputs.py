@@ -180,6 +180,11 @@ def origin(config: dict[str, object], code: Code) -> Origin:
     )
 
 
+def recorded_code(stored: Origin, overrides: Sequence[str]) -> dict[str, str]:
+    """A run's own copies of the user's files, but for those that `overrides` name, which are read afresh."""
+    return {path: text for path, text in stored.code.items() if path not in " ".join(overrides)}
+
+
 def new_directory(label: str) -> str:
     return f"runs/{label}-{time.strftime('%Y%m%d-%H%M%S')}"
 

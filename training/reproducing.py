@@ -13,14 +13,14 @@ from storage import tables
 from storage.errors import InputError
 from storage.events import Execution, Generated, Metric, Planned, Record
 from storage.folder import File, Folder
-from storage.groups import COLUMNS, summarise
+from storage.groups import read_groups
 from storage.history import History
 from storage.plan import Plan, PlannedRow
-from storage.writer import Writer, check_target
+from storage.writer import Writer, check_new
 from training.algorithms import PRESETS
 from training.driver import Driver, on_client
 from training.generators import Generators
-from training.inputs import Inputs
+from training.inputs import Inputs, recorded_code
 from training.planning import split_updates
 from training.selection import Selection
 from training.settings import changed, keys_of
@@ -36,8 +36,7 @@ def prepare(source: str, out: str, overrides: Sequence[str], client: Client | No
     pins, ranks = history.record.pins, [o.execution.ranks for o in history.outcomes.values() if o.execution]
     if not pins or not ranks or history.record.command not in ("train", "reproduce"):
         raise InputError(f"{history.folder.url} has no step of its own training to reproduce")
-    if check_target(folder):
-        raise InputError(f"{folder.url} already holds a run: choose another --out")
+    check_new(folder)
     evaluates = any(key.startswith(("eval.", "data.eval")) for key in keys)
     if fixed := sorted(key for key in keys if key.startswith(_FIXED) and key not in ("data.eval", "rollout.engine")):
         raise InputError(f"{fixed[0]} cannot change, because the rows and their order are the original's")
@@ -49,7 +48,7 @@ def prepare(source: str, out: str, overrides: Sequence[str], client: Client | No
     config = changed(stored, [f"run.steps={history.step}", f"train.workers={max(ranks)}", *overrides])
     if config.run.steps > history.step:
         raise InputError(f"run.steps: {history.folder.url} has only {history.step} steps")
-    recorded = {path: text for path, text in history.origin.code.items() if path not in " ".join(overrides)}
+    recorded = recorded_code(history.origin, overrides)
     inputs = Inputs.read(on_client(config, client), pins, draws=False, evaluates=evaluates, recorded=recorded)
     if inputs.pins.tokenizer != pins.tokenizer:
         raise InputError(f"model.name: {inputs.pins.model} has another tokenizer than the run's rows")
@@ -73,7 +72,7 @@ class CopiedPlans:
     async def begin(
         self, site: Site, writer: Writer, history: History, generators: Generators | None, tasks: asyncio.TaskGroup
     ) -> None:
-        self._folder, self._progress = writer.folder, site.progress
+        self._folder = writer.folder
         cursor, worker = self._source.plans[self._config.run.steps].cursor, next(iter(site.held[TRAINER]))
         parts = [part for part in self._source.parts if not part.positions or min(part.positions) < cursor]
         for start in range(0, len(parts), _FILES_A_TASK):
@@ -114,10 +113,9 @@ class CopiedPlans:
 
     def _rejudged(self, plan: Plan) -> list[PlannedRow]:
         wanted, advantages = {row.group_id for row in plan.rows}, dict[str, float]()
-        parts = {part.file: part for part in self._source.parts if part.file in plan.files}
-        for file, part in parts.items():
-            for group in summarise(part, tables.read(self._folder, file, columns=COLUMNS), ""):
-                advantages |= self._selection.advantages(group) if group.id in wanted else {}
+        for group in read_groups(self._folder, (part for part in self._source.parts if part.file in plan.files), ""):
+            if group.id in wanted:
+                advantages |= self._selection.advantages(group)
         return [row._replace(advantage=advantages.get(row.episode_id, 0.0)) for row in plan.rows]
 
 

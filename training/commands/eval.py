@@ -50,7 +50,7 @@ def _prepare(args: argparse.Namespace) -> Evaluating:
     from storage.history import History, read_record
     from storage.run import Run
     from training.evaluating import Evaluating
-    from training.inputs import Inputs, new_directory
+    from training.inputs import Inputs, new_directory, recorded_code
 
     recipe, *overrides = split_recipe(args.overrides)
     keys, source = keys_of(overrides), Folder(args.target)
@@ -69,7 +69,7 @@ def _prepare(args: argparse.Namespace) -> Evaluating:
         model = Run(source.url).model_path(args.step)
         stored |= {"model": stored["model"] | {"name": model, "lora_rank": 0}, "track": {}}
     config = changed(stored, overrides)
-    recorded = {path: text for path, text in history.origin.code.items() if path not in " ".join(overrides)}
+    recorded = recorded_code(history.origin, overrides)
     home = history.origin.working_directory
     if home and os.path.isdir(home) and not any(key.startswith("data.") for key in keys):
         config = _from(home, config)
