@@ -135,6 +135,8 @@ class RolloutWorker:
         scoring = asyncio.gather(
             *(self._score(batch, draw, group) for draw, group in zip(batch.draws, playing, strict=True))
         )
+        # If the batch is given up, nothing awaits this, and asyncio would log its cancellation as an error.
+        scoring.add_done_callback(lambda done: done.cancelled() or done.exception())
         try:
             await asyncio.gather(*playing)
         except BaseException:
