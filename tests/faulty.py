@@ -5,6 +5,7 @@ import threading
 from pathlib import Path
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from training.trainer.rank import Rank
 
@@ -17,8 +18,8 @@ class RecordingRank(Rank):
 
         def recording(*args):
             named = self._policy.trainable.items()
-            weights = {name: p.detach().full_tensor().clone() for name, p in named}
-            self._recorded.append((weights, {name: p.grad.full_tensor().clone() for name, p in named}))
+            weights = {name: whole(p.detach()) for name, p in named}
+            self._recorded.append((weights, {name: whole(p.grad) for name, p in named}))
             return step(*args)
 
         self._optimiser.step = recording
@@ -45,6 +46,10 @@ class HangsOnceRank(Rank):
 class FullDiskRank(Rank):
     def save(self, *args):
         Path("/dev/full").write_bytes(b"weights")
+
+
+def whole(tensor):
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).clone()
 
 
 def first_time(marker):

@@ -197,9 +197,10 @@ def test_rows_with_no_advantage_are_skipped_and_still_in_the_denominator(step, t
         np.testing.assert_allclose(weights, expected, rtol=1e-5)
 
 
-def test_bfloat16_compute_stays_close(step, tiny_model):
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_bfloat16_compute_stays_close(step, tiny_model, ranks):
     rows = make_rows(net := tiny.model())
-    _, updates, _, _ = step(tiny_model, rows, dtype="bfloat16", ranks=2)
+    _, updates, _, _ = step(tiny_model, rows, dtype="bfloat16", ranks=ranks)
     reference_loss("grpo", net, net, rows, ADVANTAGES).backward()
     for name, parameter in net.named_parameters():
         assert updates[0][0][name].dtype == torch.float32

@@ -11,11 +11,10 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from rollout.engines.config import ADAPTER
 from storage.folder import Folder
-from training.trainer.policy import Policy
+from training.trainer.policy import Policy, local
 
 SHARD_BYTES = 2 << 30
 _COPIED = ("*token*", "vocab.*", "merges.txt", "*.model", "*.jinja", "chat_template.json", "generation_config.json")
@@ -58,9 +57,9 @@ def save_tensors(tensors: dict[str, Tensor], folder: Folder, path: str) -> Stage
     return {path: staged}
 
 
-def _whole(policy: Policy, parameter: DTensor) -> Tensor:
+def _whole(policy: Policy, parameter: Tensor) -> Tensor:
     if dist.get_world_size() == 1:
-        return parameter.to_local().detach()
+        return local(parameter).detach()
     return parameter.detach().to(policy.device).full_tensor()  # type: ignore[attr-defined]
 
 

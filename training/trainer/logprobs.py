@@ -12,7 +12,7 @@ from rollout.forest import Forest
 
 # How many logits exist at once, and how many are kept for the backward pass in place of computing them again.
 CHUNK = {"cpu": 1 << 23, "cuda": 1 << 28}
-KEPT = {"cpu": 1 << 23, "cuda": 1 << 29}
+KEPT = {"cpu": 1 << 25, "cuda": 1 << 29}
 
 
 @dataclass(frozen=True)

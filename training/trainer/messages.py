@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from storage.folder import File
 
-MICRO_BATCH_TOKENS = {"cpu": 400, "gpu": 8192}
+MICRO_BATCH_TOKENS = {"cpu": 512, "gpu": 8192}
 
 
 @dataclass(frozen=True)

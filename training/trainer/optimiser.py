@@ -9,12 +9,12 @@ import torch
 import torch.distributed as dist
 from safetensors import safe_open
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 
 from storage.events import Saved
 from storage.folder import Folder
 from training.algorithms import Objective
+from training.trainer.policy import local
 
 INDEX = "checkpoint.json"
 EPSILON = 1e-8
@@ -23,18 +23,18 @@ EPSILON = 1e-8
 class Optimiser:
     """Works on plain local tensors: they are all that a rank updates or saves, and much cheaper than DTensors."""
 
-    def __init__(self, parameters: Mapping[str, DTensor], device: torch.device) -> None:
+    def __init__(self, parameters: Mapping[str, Tensor], device: torch.device) -> None:
         self._parameters, self._device = parameters, device
         # Made now, not among the first step's activations, whose place in the heap they would break up.
-        self._moments = {f"{k}/{n}": torch.zeros_like(p.to_local()) for n, p in parameters.items() for k in "mv"}
+        self._moments = {f"{k}/{n}": torch.zeros_like(local(p)) for n, p in parameters.items() for k in "mv"}
         self.updates = 0
 
     @torch.no_grad()
     def step(self, lr: float, objective: Objective) -> float:
         """Use and clear the gradients, and return their norm. If that is not finite, nothing changes."""
-        shards = {name: p.to_local() for name, p in self._parameters.items() if p.grad is not None}
+        shards = {name: local(p) for name, p in self._parameters.items() if p.grad is not None}
         names = [name for name, shard in shards.items() if shard.numel()]
-        gradients = [self._parameters[name].grad.to_local() for name in names]  # type: ignore[union-attr]
+        gradients = [local(self._parameters[name].grad) for name in names]  # type: ignore[arg-type]
         flat = [gradient.reshape(-1) for gradient in gradients]
         squares = torch.stack([torch.dot(g, g) for g in flat] or [torch.zeros(())]).double().sum().to(self._device)
         dist.all_reduce(squares)
@@ -68,7 +68,7 @@ class Optimiser:
     @torch.no_grad()
     def shards(self) -> dict[str, Tensor]:
         """This rank's rows of each weight (w/NAME) and of its two moments (m/NAME, v/NAME)."""
-        return {f"w/{name}": parameter.to_local() for name, parameter in self._parameters.items()} | self._moments
+        return {f"w/{name}": local(parameter) for name, parameter in self._parameters.items()} | self._moments
 
     def index(self) -> bytes:
         shapes = {name: list(parameter.shape) for name, parameter in self._parameters.items()}

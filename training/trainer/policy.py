@@ -35,6 +35,9 @@ class Policy:
             options["mp_policy"] = MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False)
         if setup.cpu_offload and on_gpu:
             options["offload_policy"] = CPUOffloadPolicy()
+        if mesh.size() == 1 and not on_gpu and self.dtype == torch.float32:
+            # With nothing to gather, reduce or cast, FSDP would only copy every weight and gradient to and fro.
+            options["ignored_params"] = set(module.parameters())
         for layer in max((m for m in module.modules() if isinstance(m, nn.ModuleList)), key=_size, default=[]):
             if on_gpu if setup.activation_checkpointing is None else setup.activation_checkpointing:
                 layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
@@ -43,7 +46,7 @@ class Policy:
         fully_shard(_widened(module), **options)
         module.logprobs = partial(over_padded_rows if self.why_no_tree else over_tree, module, device=device)
         register_fsdp_forward_method(module, "logprobs")
-        self.parameters: dict[str, DTensor] = dict(module.named_parameters())
+        self.parameters: dict[str, Tensor] = dict(module.named_parameters())
         self.trainable = {name: parameter for name, parameter in self.parameters.items() if parameter.requires_grad}
 
     def logprobs(self, rows: list[Sequence]) -> tuple[Tensor, Tensor]:
@@ -73,6 +76,11 @@ class Policy:
         finally:
             for layer in layers:
                 layer.set_scale("default", 1)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's rows of a parameter or of its gradient."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def _size(module: nn.Module) -> int:
