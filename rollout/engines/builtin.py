@@ -125,7 +125,7 @@ class BuiltinEngine:
             self._waiting.popleft()
         return joining
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _step(self, running: list[Request], joining: list[Request]) -> None:
         branches: dict[tuple[int, int], list[Request]] = {}
         for request in running:

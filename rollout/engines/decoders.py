@@ -66,7 +66,8 @@ class TreeDecoder:
         slots, positions = torch.arange(count, device=self._device), lengths - 1
         moved = self._tensor([slot for slot, parent in enumerate(parents) if slot != parent])
         sources = self._tensor(parents)[moved]
-        mask = (torch.arange(longest, device=self._device) < lengths[:, None])[:, None, None]
+        seen = torch.arange(longest, device=self._device) < lengths[:, None]
+        mask = torch.where(seen, 0.0, -torch.inf).to(self._model.dtype)[:, None, None]
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
             cache = self._room(layer, key)

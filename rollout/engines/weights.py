@@ -1,8 +1,9 @@
 """The builtin engine's copy of the model: quick linear layers, and weights that can be replaced."""
 
 import json
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,57 +15,57 @@ from torch.nn.functional import linear
 
 from rollout.engines.config import ADAPTER
 
+# Layers that every model with trees calls in this order, on one input.
+TOGETHER = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
-class PackedLinear(nn.Module):
-    """A linear layer in oneDNN's own layout, which is about twice as quick at a decoding batch's size."""
 
-    def __init__(self, plain: nn.Linear) -> None:
-        super().__init__()
-        self.bias = plain.bias
-        self.load(plain.weight)
+class Packed:
+    """Linear layers as one matrix in oneDNN's own layout, which is about twice as quick at a decoding batch's size."""
 
-    def load(self, weight: Tensor) -> None:
+    def __init__(self, names: list[str], weights: Sequence[Tensor]) -> None:
+        self.names, self._sizes = names, [len(weight) for weight in weights]
+        self._outputs: list[Tensor] = []
+        self.load(*weights)
+
+    def load(self, *weights: Tensor) -> None:
         # Freed first, so that the new one takes its place.
-        self.packed = None
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach().float(), 32)
+        self._matrix = None
+        joined = torch.cat(weights) if len(weights) > 1 else weights[0]
+        self._matrix = torch.ops.mkldnn._reorder_linear_weight(joined.float(), 32)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._linear_pointwise(x, self.packed, self.bias, "none", [], "")
+    def forward(self, index: int, bias: Tensor | None, x: Tensor) -> Tensor:
+        """The output of one of the layers. The first computes them all."""
+        if not index:
+            joined = torch.ops.mkldnn._linear_pointwise.default(x, self._matrix, None, "none", [], "")
+            self._outputs = list(joined.split_with_sizes(self._sizes, -1)) if len(self._sizes) > 1 else [joined]
+        output = self._outputs.pop(0)
+        return output if bias is None else output + bias
 
 
 class Weights:
     def __init__(self, model: Any, pack: bool) -> None:
         self._model = model.requires_grad_(False)
-        # By the first name of each parameter: a tied head is packed from the embedding.
-        self._packed: dict[str, PackedLinear] = {}
+        self._packed = list(_pack(model)) if pack else []
         self._hooks: list[Any] = []
-        if pack:
-            names = {id(parameter): name for name, parameter in model.named_parameters()}
-            for path in [path for path, module in model.named_modules() if type(module) is nn.Linear]:
-                plain = model.get_submodule(path)
-                self._packed[names[id(plain.weight)]] = packed = PackedLinear(plain)
-                model.set_submodule(path, packed)
 
     def load(self, files: Sequence[str]) -> None:
         if adapters := [Path(file) for file in files if Path(file).name == ADAPTER]:
             self._load_adapter(adapters[0])
             return
-        parameters = dict(self._model.named_parameters())
-        stale = parameters.keys() | self._packed.keys()
+        homes = {}
         for file in (file for file in files if file.endswith(".safetensors")):
             with safe_open(file, "pt") as tensors:
-                names = sorted(stale & set(tensors.keys()))
-            stale -= set(names)
-            # A few at a time, because what has been read stays in memory for as long as the file is open.
-            for start in range(0, len(names), 16):
-                with safe_open(file, "pt") as tensors:
-                    for name in names[start : start + 16]:
-                        if name in parameters:
-                            parameters[name].copy_(tensors.get_tensor(name))
-                        if name in self._packed:
-                            self._packed[name].load(tensors.get_tensor(name))
-        if stale:
-            raise ValueError(f"the new weights lack {min(stale)}")
+                homes |= dict.fromkeys(tensors.keys(), file)
+        takers: list[tuple[list[str], Callable[..., Any]]] = [(packed.names, packed.load) for packed in self._packed]
+        takers += [([name], parameter.copy_) for name, parameter in self._model.named_parameters()]
+        if lacking := {name for names, _ in takers for name in names} - homes.keys():
+            raise ValueError(f"the new weights lack {min(lacking)}")
+        # A few at a time, because what has been read stays in memory for as long as the file is open.
+        for start in range(0, len(takers), 32):
+            with ExitStack() as stack:
+                opened = cache(lambda file: stack.enter_context(safe_open(file, "pt")))
+                for names, take in takers[start : start + 32]:
+                    take(*(opened(homes[name]).get_tensor(name) for name in names))
 
     def _load_adapter(self, file: Path) -> None:
         """The adapter runs beside its layer. Merged into bf16 weights, most of a small update would round away."""
@@ -77,6 +78,20 @@ class Weights:
             layer = self._model.get_submodule(name.removeprefix("base_model.model.").removesuffix(".lora_A.weight"))
             up = tensors[name.replace("lora_A", "lora_B")] * (settings["lora_alpha"] / settings["r"])
             self._hooks.append(layer.register_forward_hook(partial(_adapt, tensors[name], up)))
+
+
+def _pack(model: Any) -> Iterator[Packed]:
+    # By the first name of each parameter: a tied head is packed from the embedding.
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    for parent in model.modules():
+        plain = {name: child for name, child in parent.named_children() if type(child) is nn.Linear}
+        groups = [[plain.pop(name) for name in group] for group in TOGETHER if set(group) <= plain.keys()]
+        for layers in groups + [[layer] for layer in plain.values()]:
+            packed = Packed([names[id(layer.weight)] for layer in layers], [layer.weight for layer in layers])
+            for index, layer in enumerate(layers):
+                del layer.weight
+                layer.forward = partial(packed.forward, index, layer.bias)  # type: ignore[method-assign]
+            yield packed
 
 
 def _adapt(down: Tensor, up: Tensor, _layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
