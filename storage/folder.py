@@ -6,7 +6,8 @@ import shutil
 import tempfile
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -127,8 +128,26 @@ class Folder:
             _io(self.fs.pipe_file, self.at(path), data)
         return File(path, len(data), zlib.crc32(data))
 
-    def create(self, path: str, data: bytes, retries: int = 4) -> bool:
+    def create(self, path: str, data: bytes) -> bool:
         """Write `path` only if it is absent, and say whether this call did. No rival may have the same `data`."""
+        created = self._create(path, data) == data
+        if created and self.is_local:
+            _sync(Path(self.at(path)).parent)
+        return created
+
+    def fill(self, files: Mapping[str, bytes]) -> list[File]:
+        """Write those of `files` that are absent, and describe them all as they then are."""
+        folders = {Path(self.root, parent) for path in files for parent in Path(path).parents if self.is_local}
+        for folder in sorted(folders):
+            folder.mkdir(parents=True, exist_ok=True)
+        with ThreadPoolExecutor(1 if self.is_local else 8) as pool:
+            found = dict(zip(files, pool.map(self._create, files, files.values()), strict=True))
+        for folder in folders:
+            _sync(folder)
+        return [File(path, len(data), zlib.crc32(data)) for path, data in found.items()]
+
+    def _create(self, path: str, data: bytes, retries: int = 4) -> bytes:
+        """What `path` holds once it exists."""
         try:
             if self.is_local:
                 # fsspec's own local mode="create" checks and then writes, so racing writers can both win.
@@ -142,14 +161,11 @@ class Folder:
             if found is None and retries and not self.is_local:
                 # S3 answers 409 while a rival's put is in flight, and botocore does not retry that.
                 time.sleep(2 / 2**retries)
-                return self.create(path, data, retries - 1)
+                return self._create(path, data, retries - 1)
             if found is None:
                 raise
-            if found != data:
-                return False
-        if self.is_local:
-            _sync(Path(self.at(path)).parent)
-        return True
+            return found
+        return data
 
     def stage(self, path: str) -> Path:
         """Where a library may write a large file that `seal` or `share` will then put at `path`."""

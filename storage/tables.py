@@ -1,6 +1,7 @@
 """The Parquet tables of a run: their columns, their places, and checked reads."""
 
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 
@@ -69,7 +70,7 @@ METRICS = pa.schema({"step": pa.int32(), "dataset": pa.string(), "name": pa.stri
 PARTITION = 100
 ROW_GROUP = 64
 # Up to this size, one read and a checksum of the whole file cost less than seeking within it.
-SMALL_FILE = 1 << 18
+SMALL_FILE = 1 << 17
 _SPLIT_BYTES = {f"{name}.list.element": "BYTE_STREAM_SPLIT" for name in ("token_ids", "logprobs", "versions")}
 
 
@@ -120,8 +121,13 @@ def read(
     with ExitStack() as stack:
         whole = file.size <= SMALL_FILE or (columns is None and rows is None and query is None)
         source = pa.BufferReader(folder.read(file)) if whole else stack.enter_context(folder.open(file))
+        if folder.is_local and not whole:
+            source = stack.enter_context(pa.OSFile(folder.at(file.path)))
         try:
             parquet = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=not folder.is_local)
+            if not whole and not set(schema.names) <= {path[0] for path in parquet.reader.column_paths}:
+                # The file is old, or else its footer, which has no checksum of its own, is damaged.
+                folder.verify(file)
             if query is not None:
                 rows = query.rows(_decode(parquet, schema, query.columns, None))
             return _decode(parquet, schema, schema.names if columns is None else columns, rows)
@@ -154,7 +160,13 @@ def take(folder: Folder, rows: Sequence[tuple[File, int]], columns: Sequence[str
     by_file: dict[File, list[int]] = {}
     for index, (file, _) in enumerate(rows):
         by_file.setdefault(file, []).append(index)
-    tables = [read(folder, file, columns=columns, rows=[rows[n][1] for n in found]) for file, found in by_file.items()]
+
+    def rows_of(file: File) -> pa.Table:
+        return read(folder, file, columns=columns, rows=[rows[n][1] for n in by_file[file]])
+
+    with ThreadPoolExecutor(16) as pool:
+        # Threads hide a bucket's delay. On a local disk they only contend for Python's lock.
+        tables = list(map(rows_of, by_file) if folder.is_local else pool.map(rows_of, by_file))
     if not tables:
         return TRAJECTORIES.empty_table().select(columns or TRAJECTORIES.names)
     return pa.concat_tables(tables).take(np.argsort([index for found in by_file.values() for index in found]))

@@ -1,11 +1,12 @@
 """The Zarr group of a run: `steps/N/…`, which the log commits, and `dumps/…`."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+import json
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 
 import numpy as np
 import zarr
+from numcodecs import VLenUTF8, Zstd
 from zarr.abc.store import ByteRequest
 from zarr.core.buffer import Buffer, BufferPrototype
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, WrapperStore
@@ -24,15 +25,29 @@ def create_groups(folder: Folder) -> None:
 
 
 def write_step(folder: Folder, step: int, arrays: Mapping[str, np.ndarray]) -> list[File]:
-    """Write one step's flat arrays. Zarr encodes them in memory, since it does not make its files durable."""
-    encoded: dict[str, Buffer] = {}
-    store = MemoryStore(encoded)
-    for name, data in arrays.items():
-        chunks = (min(max(len(data), 1), CHUNK),)
-        zarr.create_array(store, name=name, data=data, chunks=chunks, config={"write_empty_chunks": True})
-    with ThreadPoolExecutor(8) as pool:
-        paths = [f"tensors/steps/{step}/{key}" for key in encoded]
-        return list(pool.map(folder.write, paths, [buffer.to_bytes() for buffer in encoded.values()]))
+    """Write one step's flat arrays. A fenced driver's trainer may take the same step, so no file is ever replaced."""
+    encoded = {f"{name}/{key}": data for name, array in arrays.items() for key, data in _encode(array)}
+    return folder.fill({f"tensors/steps/{step}/{key}": data for key, data in (encoded | {"zarr.json": _GROUP}).items()})
+
+
+def _encode(array: np.ndarray) -> Iterator[tuple[str, bytes]]:
+    """The files of a flat Zarr array. Zarr's own writer takes 4 ms an array, and does not make them durable."""
+    size, text = min(max(len(array), 1), CHUNK), array.dtype.kind == "T"
+    codec = {"name": "vlen-utf8"} if text else {"name": "bytes", "configuration": {"endian": "little"}}
+    meta = {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": [len(array)],
+        "data_type": "string" if text else array.dtype.name,
+        "fill_value": "" if text else 0,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [size]}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+        "codecs": [codec, {"name": "zstd", "configuration": {"level": 0, "checksum": False}}],
+    }
+    yield "zarr.json", json.dumps(meta).encode()
+    for number, start in enumerate(range(0, len(array), size)):
+        chunk = np.concatenate([array[start : start + size], np.zeros(max(0, start + size - len(array)), array.dtype)])
+        yield f"c.{number}", Zstd(0).encode(VLenUTF8().encode(chunk.astype(object)) if text else chunk)
 
 
 def open_group(folder: Folder, files: Iterable[File]) -> zarr.Group:

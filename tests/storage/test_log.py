@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
+import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -99,8 +100,6 @@ class Crash(BaseException):
 
 def test_a_writer_that_crashes_at_any_file_operation_loses_nothing_committed(tmp_path, monkeypatch):
     monkeypatch.setattr(log, "BLOCK", 4)
-    # The pool would let other files be written after the crash, in no fixed order.
-    monkeypatch.setattr(tensors.ThreadPoolExecutor, "map", lambda _, *args: map(*args))
     for fatal in range(1, 1000):
         folder, acknowledged, count = Folder(tmp_path / str(fatal)), [], [0]
 
@@ -154,6 +153,27 @@ def test_a_newer_writer_fences_the_older(tmp_path):
     assert uncommitted(run) == []
 
 
+@pytest.mark.parametrize("length", [0, 1, 4, 9])
+def test_plain_zarr_reads_a_steps_arrays(tmp_path, monkeypatch, length):
+    monkeypatch.setattr(tensors, "CHUNK", 4)
+    numbers = np.arange(length)
+    arrays = {"whole": numbers << 40, "real": np.where(numbers % 3, numbers / 7, np.nan).astype(np.float32)}
+    arrays["text"] = np.array(["é" * n for n in numbers], dtype=np.dtypes.StringDType())
+    tensors.write_step(Folder(tmp_path), 1, arrays)
+    for name, array in arrays.items():
+        np.testing.assert_array_equal(zarr.open_group(tmp_path / "tensors/steps/1")[name][:], array, strict=True)
+
+
+def test_a_fenced_trainer_cannot_change_a_committed_steps_tensors(tmp_path):
+    writer = Writer(Folder(tmp_path), RECORD)
+    store_rows(writer, 1)
+    store_step(writer, 1)
+    adopted = tensors.write_step(writer.folder, 1, {"logprobs": np.full(4, 1.001)})
+    run = storage.open_run(tmp_path)
+    assert (run.verify(), run.tensors()["steps/1/logprobs"][:].tolist()) == ([], [1.0] * 4)
+    assert set(adopted) <= set(run._now().files())
+
+
 def test_only_the_newest_claimant_gives_an_evaluations_result(tmp_path):
     one, other = Evaluations(Folder(tmp_path)), Evaluations(Folder(tmp_path))
     first, second = (events.Evaluation(step=2, state="running") for _ in range(2))
@@ -180,7 +200,7 @@ def test_a_live_run_shows_only_what_is_committed(tmp_path):
 )
 def test_a_damaged_file_is_named_and_never_read(tmp_path, harm):
     writer = Writer(Folder(tmp_path), RECORD)
-    paths = [store_rows(writer, "a").path, "tensors/steps/1/logprobs/c/0"]
+    paths = [store_rows(writer, "a").path, "tensors/steps/1/logprobs/c.0"]
     store_step(writer, 1)
     for path in paths:
         harm(tmp_path / path)
@@ -209,6 +229,15 @@ def test_rows_of_a_large_file_are_read_in_any_order_and_checked(tmp_path):
     flip(tmp_path / file.path, at=0.1)
     with pytest.raises(DamageError, match=r"rows\.parquet"):
         tables.read(folder, file, rows=[0])
+
+
+def test_a_large_file_with_a_damaged_column_name_is_not_taken_for_an_old_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "SMALL_FILE", 0)
+    file = store_rows(writer := Writer(Folder(tmp_path), RECORD), "a")
+    path = tmp_path / file.path
+    path.write_bytes(path.read_bytes().replace(b"token_ids", b"token_idz"))
+    with pytest.raises(DamageError, match=file.path):
+        tables.read(writer.folder, file, columns=["token_ids"])
 
 
 def test_a_column_that_a_file_predates_is_null(tmp_path):
