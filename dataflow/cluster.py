@@ -12,6 +12,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from functools import partial
+from types import NoneType
 from typing import Any, Self
 
 import cloudpickle
@@ -36,6 +37,8 @@ class Cluster:
     def __init__(self, client: Client, owner: str, heartbeat_timeout: float, stack: ExitStack | None = None) -> None:
         self.client, self.owner, self.session = client, owner, secrets.token_hex(4)
         self.heartbeat_timeout = heartbeat_timeout
+        # A call follows the release of the last one's result, and would wait 10 ms for more to send with it.
+        client.scheduler_comm.interval = 0.001
         self.processes: Processes | None = None
         self._stack = stack or ExitStack()
         self._stack.callback(client.close, timeout=5)
@@ -119,7 +122,7 @@ class Cluster:
             finally:
                 answer.cancel()
             if answer.done() and not answer.cancelled() and not answer.exception():
-                result, failure = pickle.loads(answer.result())
+                result, failure = pickle.loads(report) if (report := answer.result()) else (None, None)
                 if failure is None:
                     return result
                 raise WorkerError(role, rank, str(worker), *failure)
@@ -131,10 +134,11 @@ class Cluster:
             raise SchedulerLostError(fate.result())
         raise WorkerLostError(role, rank, str(worker), fate.result())
 
-    async def _result(self, future: Any) -> bytes:
+    async def _result(self, future: Any) -> bytes | None:
         # Cancelled while it waits, `gather` leaves a task behind that later logs a traceback.
         await self.client.futures[future.key].wait()
-        return await self.client.gather(future, asynchronous=True)
+        # A result's type comes with the news of it, so None needs no fetching.
+        return None if future.type is NoneType else await self.client.gather(future, asynchronous=True)
 
     def _fate(self, address: str) -> asyncio.Future[str]:
         """Resolves, with the reason, when the worker is lost."""

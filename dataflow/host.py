@@ -99,6 +99,7 @@ def _borrow(worker: Worker) -> None:
 
 
 def _tidy(worker: Worker) -> None:
+    gc.unfreeze()
     gc.collect()
     with suppress(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(0)
@@ -114,7 +115,7 @@ async def describe(dask_worker: Worker) -> dict[str, Any]:
     return {"host": socket.gethostname(), "pid": os.getpid(), "cores": CPU_COUNT, "gpus": gpus, "owners": owners}
 
 
-def create(key: str, owner: str, session: str, gpus: tuple[str, ...], payload: bytes) -> bytes:
+def create(key: str, owner: str, session: str, gpus: tuple[str, ...], payload: bytes) -> bytes | None:
     """Make a member, and name its async methods. What an earlier session of its owner left here goes first."""
 
     def make() -> list[str]:
@@ -128,30 +129,32 @@ def create(key: str, owner: str, session: str, gpus: tuple[str, ...], payload: b
         with _building:
             devices.isolate(gpus)
             member.build(lambda: pickle.loads(payload)())
+        # A full collection would stop the worker for most of a second to look at torch's and transformers' objects.
+        gc.freeze()
         return [name for name, _ in inspect.getmembers(type(member.target), inspect.iscoroutinefunction)]
 
     return _report(make)
 
 
-def call(key: str, path: str, payload: bytes) -> bytes:
+def call(key: str, path: str, payload: bytes) -> bytes | None:
     return _report(lambda: _members[key].call(path, *pickle.loads(payload)))
 
 
-def close(key: str) -> bytes:
+def close(key: str) -> bytes | None:
     return _report(lambda: member.close() if (member := _members.get(key)) else None)
 
 
-def apply(payload: bytes) -> bytes:
+def apply(payload: bytes) -> bytes | None:
     """Run a function that needs no member."""
     return _report(lambda: pickle.loads(payload)())
 
 
-def _report(work: Callable[[], Any]) -> bytes:
+def _report(work: Callable[[], Any]) -> bytes | None:
     """Results and errors travel as bytes: Dask cannot serialise bf16 tensors, nor every exception."""
     # The task only waits, so it must not hold one of the worker's few threads.
     secede()
     try:
-        return cloudpickle.dumps((work(), None))
+        return None if (result := work()) is None else cloudpickle.dumps((result, None))
     except BaseException as error:
         kinds = tuple(kind.__name__ for kind in type(error).__mro__)
         return pickle.dumps((None, (str(error) or kinds[0], traceback.format_exc(), kinds)))

@@ -123,8 +123,11 @@ class RolloutWorker:
 
         return BuiltinEngine(setup)
 
-    async def generate(self, batch: Batch) -> None:
-        """Play every episode. Each group's scoring begins as soon as it is complete; `score` waits for that."""
+    async def generate(self, batch: Batch, linger: float = 0) -> Written | None:
+        """Play every episode. Each group's scoring begins as soon as it is complete, and `score` waits for that.
+
+        If scoring ends within `linger` seconds, this gives what `score` would have.
+        """
         # Training samples are tagged with the earliest step that can train them.
         tags = self._tags._replace(step=batch.version + (batch.split == "train"))
         dumping.use(tags if batch.split == "train" else tags._replace(role="evaluator"))
@@ -143,6 +146,7 @@ class RolloutWorker:
             scoring.cancel()
             raise
         self._scoring[batch.path] = batch, scoring
+        return await self.score(batch.path) if linger and (await asyncio.wait([scoring], timeout=linger))[0] else None
 
     async def score(self, path: str) -> Written:
         batch, scoring = self._scoring.pop(path)

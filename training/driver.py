@@ -1,6 +1,7 @@
 """A training run, put together: checks first, then the cluster and the models, and only then the run directory."""
 
 import asyncio
+import gc
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -109,6 +110,9 @@ class Driver:
         await asyncio.gather(trainer.start(), *(pool.start() for pool in pools))
         writer, history = opened or session.open(inputs.record(self._identity), site)
         session.afterwards.enter_context(trackers.Trackers(config, writer.folder, writer.record.run_id, progress))
+        # A full collection would stop the scheduler and the loop to look at everything that has been imported.
+        gc.freeze()
+        session.afterwards.callback(gc.unfreeze)
         dumping.configure(setup.dumps, "driver", verbose=setup.verbose_dumps)
         for note in _notes(config, history):
             progress.note(note)

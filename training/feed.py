@@ -52,8 +52,8 @@ class Feed:
         waiting = [part for part in history.parts if any(position >= self.cursor for position in part.positions)]
         stored = read_groups(writer.folder, waiting, writer.record.run_id)
         self._stored = {group.position: group for group in stored if group.position >= self.cursor}
-        running = max(1, config.rollout.max_concurrent // config.rollout.group_size) * generators.size
-        self.admission = Admission(config.fresh_per_step, self._staleness, steps, running)
+        self._groups_each = max(1, config.rollout.max_concurrent // config.rollout.group_size)
+        self.admission = Admission(config.fresh_per_step, self._staleness, steps, self._groups_each * generators.size)
         assert inputs.prompts
         self._draws = self._stream(inputs.prompts)
         # In the order of admission: each group, the overlong prompts before it, and whether it was found stored.
@@ -99,6 +99,7 @@ class Feed:
     def _admit_early(self) -> None:
         # A synchronous run admits only when its queue is empty, so that timing never decides who shares a batch.
         if self._staleness:
+            self.admission.max_running = self._groups_each * max(self._generators.size, self._generators.present)
             self._admit()
 
     def _admit(self) -> None:

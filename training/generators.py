@@ -16,6 +16,8 @@ from storage.writer import FencedError
 from training.site import Budget, Site
 
 RECRUIT_SECONDS = 1.0
+# An asynchronous run has a task for each group. Scoring that is this quick does not get a second one.
+LINGER_SECONDS = 0.05
 
 
 @dataclass(eq=False)
@@ -54,6 +56,11 @@ class Generators:
         self._given_up: RunError | None = None
         self._idle, self._idle_since = 0.0, time.monotonic()
 
+    @property
+    def present(self) -> int:
+        """How many there are now. `size` is how many were laid out, which decides how a synchronous step is cut."""
+        return len(self._members)
+
     async def start(self) -> None:
         workers, self._first = self._first, []
         await asyncio.gather(*(self._join(worker, expected=True) for worker in workers))
@@ -83,8 +90,8 @@ class Generators:
                     one = member.group[0]
                     if batch.split == "eval":
                         return await self._site.call(member.group, one.evaluate(batch))
-                    await self._site.call(member.group, one.generate(batch))
-                    return await self._site.call(member.group, one.score(batch.path))
+                    written = await self._site.call(member.group, one.generate(batch, 0 if alone else LINGER_SECONDS))
+                    return written or await self._site.call(member.group, one.score(batch.path))
             except WorkerError as error:
                 await self._drop(member, error)
             finally:
@@ -96,6 +103,12 @@ class Generators:
             old = self._paths if paths else []
             self.version, self._paths, self._asleep = version, list(paths) or self._paths, False
             await asyncio.gather(*(self._ask(m, "update", version, self._site.folder, paths) for m in self._members))
+        return old
+
+    async def withdraw(self) -> list[str]:
+        """Returns the present weights' files, which newcomers no longer get. New ones must come before any work."""
+        async with self._weights:
+            old, self._paths = self._paths, []
         return old
 
     def forget(self, path: str) -> None:

@@ -56,8 +56,6 @@ class Keeper:
         results.refresh()
         best = results.best()
         for what, saved in self._saved.items():
-            for step in [step for step in saved if saved[step].path in self._trainer.damaged]:
-                del saved[step]
             for step in sorted(step for step in saved if step)[:-keep]:
                 awaited = saved[step].evaluate and not results.finished(step)
                 if what == "checkpoint" or not (awaited or step == best):

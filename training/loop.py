@@ -86,7 +86,7 @@ class Loop:
         """Do whatever the last driver left undone, and return the step that the trainer is then at."""
         if self.generators:
             await self.generators.sleep()
-        await self.trainer.catch_up(self.writer)
+        await self.trainer.catch_up(self.writer, history.saved["checkpoint"])
         step = history.step
         if planned := history.plans.get(step + 1):
             self.progress.lap()
@@ -104,6 +104,9 @@ class Loop:
         """Bring the generators to version `step`, and have that version evaluated if it is due."""
         generators, before = self.generators if self.samples else None, self._delivery
         with self.progress.phase("publish"):
+            if generators and changed and not self.config.rollout.max_staleness:
+                # The new file then takes the old one's pages, which a virtual machine fills three times as fast.
+                self.writer.folder.remove(await generators.withdraw())
             paths = await self.trainer.publish(step) if generators and changed else []
 
         async def load() -> None:

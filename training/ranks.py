@@ -43,8 +43,7 @@ class Trainer:
         """Set once memory has run out: no micro-batch is larger from then on."""
         self._past_ceiling: int | None = None
         """The same for steps that are rolled forward, whose rounding it would change. Set only if they did not fit."""
-        self.damaged: set[str] = set()
-        """The checkpoints that were found torn, and removed."""
+        self._checkpoints: dict[int, Saved] = {}
         self._group: WorkerGroup | None = None
         self._writer: Writer | None = None
         self._current = False
@@ -53,9 +52,9 @@ class Trainer:
         """Load the starting model. This needs no run directory."""
         await self._guarded(lambda group: asyncio.sleep(0))
 
-    async def catch_up(self, writer: Writer) -> None:
-        """Reach the last step that the log has an outcome for."""
-        self._writer, self._current = writer, False
+    async def catch_up(self, writer: Writer, checkpoints: dict[int, Saved]) -> None:
+        """Reach the last step that the log has an outcome for. The keeper goes on adding to `checkpoints`."""
+        self._writer, self._checkpoints, self._current = writer, checkpoints, False
         await self.start()
 
     @property
@@ -201,12 +200,12 @@ class Trainer:
         return group
 
     async def _roll_forward(self, writer: Writer) -> None:
-        site, history = self._site, History(writer.folder)
-        checkpoints = history.saved["checkpoint"]
-        while checkpoints and not await self._restore(checkpoints[max(checkpoints)]):
-            writer.remove(checkpoints.pop(max(checkpoints)))
+        site, history, checkpoints = self._site, History(writer.folder), self._checkpoints
+        while (saved := checkpoints.get(max(checkpoints, default=0))) and not await self._restore(saved):
+            checkpoints.pop(saved.step, None)
+            writer.remove(saved)
         group = self._group or await self._form()
-        for step in range(max(checkpoints, default=0) + 1, history.step + 1):
+        for step in range(saved.step + 1 if saved else 1, history.step + 1):
             site.progress.doing, outcome = f"rolling forward through step {step}", history.outcomes[step]
             if any(outcome.applied) and outcome.execution:
                 plan, execution = history.plans[step].plan, self._possible(outcome.execution, self._past_ceiling)
@@ -220,7 +219,6 @@ class Trainer:
             if "DamageError" not in error.kinds:
                 raise
             self._site.record(TRAINER, None, f"{error.cause}. Going back to the checkpoint before it.")
-            self.damaged.add(checkpoint.path)
             # Other ranks may have loaded their part of it.
             await self._site.close(group)
             self._group = None

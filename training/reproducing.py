@@ -6,10 +6,12 @@ from typing import Any
 
 import pyarrow as pa
 from distributed import Client
-from safetensors.torch import load_file
 
 from dataflow.placement import TRAINER
 from storage import tables
+from storage.comparison.arrays import weight_jobs, weights
+from storage.comparison.result import merge
+from storage.comparison.values import Tolerance
 from storage.errors import InputError
 from storage.events import Execution, Generated, Metric, Planned, Record
 from storage.folder import File, Folder
@@ -129,20 +131,20 @@ def distance(original: History, again: History) -> str:
     step = again.step
     if step not in original.saved["model"]:
         return f"The original has no model of step {step} to compare with; `rollbook diff` compares the steps."
-    largest, where, differing, count = 0.0, "", 0, 0
     ours, theirs = (
-        [file.path for file in history.saved["model"][step].files if file.path.rpartition("/")[2].startswith("model")]
-        for history in (again, original)
+        {
+            name: w
+            for name, w in weights(run.folder, run.saved["model"][step]).items()
+            if not name.startswith("adapter/")
+        }
+        for run in (again, original)
     )
-    for pair in zip(ours, theirs, strict=False):
-        if pair[0].endswith(".safetensors"):
-            with again.folder.local(pair[:1]) as (one,), original.folder.local(pair[1:]) as (other,):
-                new, old = load_file(one), load_file(other)
-                if {name: t.shape for name, t in new.items()} != {name: t.shape for name, t in old.items()}:
-                    return "This model has other tensors than the original, so there is no distance."
-                for name, tensor in new.items():
-                    count, differing = count + 1, differing + (not tensor.equal(old[name]))
-                    largest, where = max((largest, where), ((tensor - old[name]).abs().max().item(), name))
+    if {name: w.shape for name, w in ours.items()} != {name: w.shape for name, w in theirs.items()}:
+        return "This model has other tensors than the original, so there is no distance."
+    jobs = weight_jobs(step, ours, theirs, Tolerance(0, 0))
+    differing = [tensor for tensor in merge(t for job in jobs if callable(job) for t in job()) if tensor.first]
     if not differing:
-        return f"The weights at step {step} are bit-equal to the original's, in all {count} tensors."
-    return f"At step {step}, {differing} of {count} tensors differ, by at most {largest:.3g} ({where})."
+        return f"The weights at step {step} are bit-equal to the original's, in all {len(ours)} tensors."
+    worst = max(differing, key=lambda tensor: tensor.max_abs)
+    count = f"{len(differing)} of {len(ours)} tensors"
+    return f"At step {step}, {count} differ, by at most {worst.max_abs:.3g} ({worst.name})."

@@ -4,6 +4,7 @@ import os
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 
 import storage
@@ -133,7 +134,7 @@ def test_a_newer_driver_fences_the_older(start, train, tmp_path):
     assert (newer.status, table(newer.run.ledger()).trajectory_id.is_unique) == ("stopped", True)
 
 
-def test_a_resume_starts_no_more_than_the_staleness_budget_and_reuses_what_is_stored(start, train, tmp_path):
+def test_a_resume_with_less_staleness_reuses_what_is_stored_and_young_enough(start, train, tmp_path):
     job = start(f"run.dir={tmp_path}", "rollout.max_staleness=3", "run.steps=500")
     until(lambda: job.run.step >= 6)
     job.stop()
@@ -147,13 +148,9 @@ def test_a_resume_starts_no_more_than_the_staleness_budget_and_reuses_what_is_st
     assert ledger[ledger.fate == "trained"].groupby("step").size().tolist() == [8] * (step + 6)
 
 
-def test_memory_and_the_schedulers_tasks_stay_flat(start, client):
-    import psutil
-
-    job, marks = (
-        start("run.steps=500", "rollout.max_new_tokens=1", "rollout.group_size=2", "train.prompts_per_step=1"),
-        [],
-    )
+def test_memory_and_tasks_stay_flat_and_a_late_resume_keeps_the_staleness_budget(start, train, client, tmp_path):
+    small = (f"run.dir={tmp_path}", "rollout.max_new_tokens=1", "rollout.group_size=2", "train.prompts_per_step=1")
+    job, marks = start(*small, "run.steps=500"), []
     for step in (100, 490):
         until(lambda: job._session.progress.step >= step, 280)  # noqa: B023
         processes = [os.getpid(), *pids(client, "generator"), *pids(client, "trainer")]
@@ -162,3 +159,6 @@ def test_memory_and_the_schedulers_tasks_stay_flat(start, client):
         assert tasks < 10
     job.wait(show=False)
     assert max(late - early for early, late in zip(*marks)) < 30
+    run = train(*small, "run.steps=512", "rollout.max_staleness=2")
+    assert table(run.trajectories("min_version == 500")).group_id.nunique() == 3
+    assert table(run.ledger("step > 500")).staleness.max() == 2
