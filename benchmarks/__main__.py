@@ -27,9 +27,6 @@ def main() -> None:
         "names", nargs="*", metavar="NAME", help=f"of {', '.join(known)}; by default all but the last two"
     )
     parser.add_argument("--repeats", type=int, default=3, help="runs, or seeds, of each")
-    parser.add_argument(
-        "--steps", type=int, default=2, help="timed steps in a run of long or short, after one to warm up"
-    )
     parser.add_argument("--prompts", help="for long and decode: JSON lines with a question, such as GSM8K's")
     args = parser.parse_args()
     if unknown := set(args.names) - set(known):
@@ -38,7 +35,7 @@ def main() -> None:
     for name in args.names or BENCHMARKS:
         module, function = known[name].split(":")
         with tempfile.TemporaryDirectory(prefix="rollbook-benchmark-") as scratch:
-            options = Options(Path(scratch), args.repeats, args.steps, args.prompts)
+            options = Options(Path(scratch), args.repeats, args.prompts)
             for row in getattr(import_module(f"benchmarks.{module}"), function)(options):
                 print(row, flush=True)
                 lines.append(str(row))

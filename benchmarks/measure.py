@@ -28,7 +28,6 @@ with open(answer, "w") as stream:
 class Options:
     scratch: Path
     repeats: int
-    steps: int
     prompts: str | None
 
 

@@ -10,18 +10,20 @@ from typing import Any
 
 from benchmarks import sleepers, tasks
 from benchmarks.measure import Options, Row, apart
+from rollout.worker import RolloutWorker
 
 GENERATORS, IN_FLIGHT = 64, 4096
+TINY_STEPS = 2000
 
 
-def _train(scratch: str, name: str, overrides: list[str], generator: type | None = None, client: Any = None) -> Any:
+def _train(scratch: str, name: str, overrides: list[str], classes: tuple[type, type], client: Any = None) -> Any:
     from training.driver import Workers, prepare
     from training.job import Job
     from training.settings import load_config
 
     common = [f"model.name={scratch}/model", f"run.dir={scratch}/{name}", f"data.train={tasks.__file__}:numbered"]
     config = load_config(None, *common, f"reward.functions={tasks.__file__}:varied", *overrides)
-    driver = prepare(config, client, Workers(generator, sleepers.SleepingRank) if generator else None)
+    driver = prepare(config, client, Workers(*classes))
     return Job(driver.session, driver.run).wait(show=False)
 
 
@@ -33,50 +35,51 @@ def tiny_model(scratch: Path) -> str:
 
 def asynchronous(options: Options) -> Iterator[Row]:
     tiny_model(options.scratch)
-    times = {}
-    for staleness in (4, 0):
-        # These runs sleep nearly all the time, so the repeats go side by side.
-        with ThreadPoolExecutor(options.repeats) as pool:
-            runs = [pool.submit(apart, long_tailed, str(options.scratch), staleness, n) for n in range(options.repeats)]
-        times[staleness] = [run.result()[0] for run in runs]
-    yield Row("30 steps at max_staleness=4 (sleeping)", "s", times[4], "max_staleness=0", times[0])
+    # These runs sleep nearly all the time, so they go side by side.
+    with ThreadPoolExecutor(2 * options.repeats) as pool:
+        ours, theirs = (
+            [pool.submit(apart, long_tailed, str(options.scratch), staleness, n) for n in range(options.repeats)]
+            for staleness in (4, 0)
+        )
+    times = [[run.result()[0] for run in runs] for runs in (ours, theirs)]
+    yield Row("30 steps at max_staleness=4 (sleeping)", "s", times[0], "max_staleness=0", times[1])
 
 
 def long_tailed(scratch: str, staleness: int, seed: int) -> float:
     overrides = [f"rollout.max_staleness={staleness}", f"run.seed={seed}", "run.steps=30", "cluster.dashboard=false"]
-    return _train(scratch, f"{staleness}-{seed}", overrides, sleepers.LongTailed).metrics().seconds.sum()
+    run = _train(scratch, f"{staleness}-{seed}", overrides, (sleepers.LongTailed, sleepers.SleepingRank))
+    return run.metrics().seconds.sum()
 
 
 def overhead(options: Options) -> Iterator[Row]:
     tiny_model(options.scratch)
     runs = [apart(tiny_steps, str(options.scratch), repeat)[0] for repeat in range(options.repeats)]
-    yield Row(
-        "tiny model's whole step, at step 2,000",
-        "ms",
-        [late for _, late in runs],
-        "at step 10",
-        [e for e, _ in runs],
-        True,
-    )
+    for name in runs[0]:
+        early, late = zip(*(run[name] for run in runs), strict=True)
+        yield Row(f"{name} at step {TINY_STEPS:,}", "ms", late, "at step 10", early, inverse=True)
 
 
-def tiny_steps(scratch: str, repeat: int) -> tuple[float, float]:
-    """The median of the 20 steps from step 10, and of the last 20."""
-    overrides = ["run.steps=2000", "train.prompts_per_step=2", "rollout.group_size=4", "rollout.max_new_tokens=2"]
-    seconds = _train(scratch, str(repeat), overrides).metrics().seconds * 1000
-    return seconds[9:29].median(), seconds[-20:].median()
+def tiny_steps(scratch: str, repeat: int) -> dict[str, tuple[float, float]]:
+    """The median of the 50 steps from step 10, and of the last 50."""
+    from benchmarks.stopwatch import TimedRank
+
+    overrides = [f"run.steps={TINY_STEPS}", "train.prompts_per_step=2", "rollout.group_size=4"]
+    metrics = _train(
+        scratch, str(repeat), [*overrides, "rollout.max_new_tokens=2"], (RolloutWorker, TimedRank)
+    ).metrics()
+    times = {"a step's overhead": metrics.seconds - metrics.model_seconds, "a tiny model's whole step": metrics.seconds}
+    return {name: (1000 * seconds[9:59].median(), 1000 * seconds[-50:].median()) for name, seconds in times.items()}
 
 
 def driver(options: Options) -> Iterator[Row]:
     tiny_model(options.scratch)
     rates = [apart(many_generators, str(options.scratch), repeat)[0] for repeat in range(options.repeats)]
-    # A group keeps its places until its slowest episode ends, and the slowest of 8 takes 1 + 0.1 x 7/9 of the mean.
-    possible = IN_FLIGHT / (sleepers.STEADY_SECONDS * (1 + 0.1 * 7 / 9))
+    possible = IN_FLIGHT / sleepers.MEAN_SECONDS
     yield Row("64 generators, 4,096 episodes in flight (sleeping)", "episodes/s", rates, "no delay", [possible], True)
 
 
 def many_generators(scratch: str, repeat: int) -> float:
-    """Episodes a second, from the time that each of the 512 groups in flight takes to be followed by the next."""
+    """Episodes begun a second, from when the first wave has ended until the last is admitted."""
     from distributed import Client, LocalCluster
 
     options = {
@@ -95,17 +98,18 @@ def many_generators(scratch: str, repeat: int) -> float:
             f"rollout.max_concurrent={IN_FLIGHT // GENERATORS}",
             "train.workers=1",
         ]
-        overrides += ["rollout.max_staleness=15", "train.prompts_per_step=64", "run.steps=40", "cluster.timeout=120"]
+        overrides += ["rollout.max_staleness=15", "train.prompts_per_step=64", "run.steps=36", "cluster.timeout=120"]
         # A scorer's process for each of the 64 would measure this machine's memory, not the driver.
         overrides += ["reward.functions=[]", f"rollout.agent={tasks.__file__}:quick", "cluster.heartbeat_timeout=120"]
+        overrides += [f"data.train={tasks.__file__}:many"]
         try:
-            run = _train(scratch, str(repeat), overrides, sleepers.Steady, client)
+            run = _train(scratch, str(repeat), overrides, (sleepers.ByPrompt, sleepers.SleepingRank), client)
         finally:
             for host in hosts:
                 host.kill()
-    rows = run.trajectories()[["position", "started_at"]].compute(scheduler="sync")
-    starts = rows.groupby("position").started_at.min().sort_values().reset_index(drop=True)
-    return IN_FLIGHT / starts.diff(IN_FLIGHT // 8).mean().total_seconds()
+    starts = run.trajectories().started_at.compute(scheduler="sync")
+    seconds = (starts - starts.min()).dt.total_seconds() - 1.5 * sleepers.MEAN_SECONDS
+    return (seconds > 0).sum() / seconds.max()
 
 
 def _host(address: str, count: int) -> None:
@@ -121,5 +125,6 @@ def _host(address: str, count: int) -> None:
         await workers[0].finished()
 
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
-    dask.config.set(QUIET)
+    # Each worker would count the whole process's open files twice a second.
+    dask.config.set(QUIET | {"distributed.admin.system-monitor.interval": "1h"})
     asyncio.run(serve())

@@ -14,22 +14,24 @@ from storage.folder import File, Folder
 from training.trainer.messages import Result
 
 TRAIN_SECONDS = 1.0
-STEADY_SECONDS = 20.0
+MEAN_SECONDS = 20.0
 
 
 class LongTailed(RolloutWorker):
     """An episode takes a log-normal time, with a median of 1 s and a sigma of 1."""
 
-    def seconds(self, chance: random.Random) -> float:
+    def seconds(self, prompt: Sequence[int], chance: random.Random) -> float:
         return chance.lognormvariate(0, 1)
 
     def build_engine(self, setup: EngineSetup) -> Generator:
         return _Engine(self)
 
 
-class Steady(LongTailed):
-    def seconds(self, chance: random.Random) -> float:
-        return STEADY_SECONDS * chance.uniform(0.9, 1.1)
+class ByPrompt(LongTailed):
+    """An episode takes 10 to 30 s. A group's episodes all take the same, so none waits for another."""
+
+    def seconds(self, prompt: Sequence[int], chance: random.Random) -> float:
+        return MEAN_SECONDS * random.Random(repr(prompt)).uniform(0.5, 1.5)
 
 
 class _Engine:
@@ -38,7 +40,7 @@ class _Engine:
 
     async def generate(self, token_ids: Sequence[int], sampling: Sampling) -> Completion:
         chance, version, count = random.Random(sampling.seed), self._version, sampling.max_new_tokens
-        await asyncio.sleep(self._worker.seconds(chance))
+        await asyncio.sleep(self._worker.seconds(token_ids, chance))
         return Completion(chance.choices(range(2, 200), k=count), [-1.0] * count, [version] * count)
 
     async def update(self, version: int, files: Sequence[str]) -> None:

@@ -1,6 +1,7 @@
 """A whole training step, beside TRL's GRPOTrainer: the same model, dtype, threads, prompts and token limits."""
 
 import json
+import shutil
 import statistics
 import time
 from collections.abc import Iterator
@@ -15,24 +16,25 @@ GROUP, LR = 8, 1e-6
 
 def long(options: Options) -> Iterator[Row]:
     prompts = [[{"role": "user", "content": question}] for question in tasks.word_problems(options.prompts)]
-    yield from _compare("long", options, prompts, groups=2, new_tokens=96, micro_batch=4)
+    yield from _compare("long", options, prompts, groups=2, new_tokens=96, micro_batch=4, steps=2)
 
 
 def short(options: Options) -> Iterator[Row]:
     from training.recipes import trips
 
     prompts = [row["prompt"] for row in trips.training_trips()]
-    yield from _compare("short", options, prompts, groups=8, new_tokens=4, micro_batch=16)
+    yield from _compare("short", options, prompts, groups=8, new_tokens=4, micro_batch=16, steps=3)
 
 
 def _compare(
-    name: str, options: Options, prompts: list[Any], groups: int, new_tokens: int, micro_batch: int
+    name: str, options: Options, prompts: list[Any], groups: int, new_tokens: int, micro_batch: int, steps: int
 ) -> Iterator[Row]:
+    """The first of `steps` warms up, and is not timed."""
     path = options.scratch / "prompts.jsonl"
     path.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
     ours, theirs, plain = [], [], []
     for repeat in range(options.repeats):
-        common = (str(path), str(options.scratch / f"run{repeat}"), options.steps + 1, groups, new_tokens)
+        common = (str(path), str(options.scratch / f"run{repeat}"), steps, groups, new_tokens)
         ours.append(apart(with_rollbook, *common))
         theirs.append(apart(with_trl, *common, micro_batch))
         if name == "short":
@@ -59,7 +61,8 @@ def with_rollbook(prompts: str, folder: str, steps: int, groups: int, new_tokens
     }
     metrics = training.start(config).wait().metrics()[1:]
     assert metrics.applied.all()
-    return {"step": metrics.seconds.mean(), "publish": metrics.publish_seconds.mean()}
+    shutil.rmtree(folder)
+    return {"step": metrics.seconds.mean(), "publish": metrics.publish_seconds.iloc[-1]}
 
 
 def with_trl(prompts: str, folder: str, steps: int, groups: int, new_tokens: int, micro_batch: int) -> float:

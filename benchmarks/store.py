@@ -1,7 +1,5 @@
 """A store of a million trajectories of 256 tokens in 5,000 commits, beside a tenth of it."""
 
-import contextlib
-import io
 import random
 import time
 from collections.abc import Iterator
@@ -79,6 +77,5 @@ def timed(path: str, what: str) -> tuple[float, float]:
         assert run.prompts().attempts.sum() == len(run._history.parts) * ROWS
     elif what == "show":
         started = time.perf_counter()
-        with contextlib.redirect_stdout(io.StringIO()):
-            assert execute(["show", path]) == 0
+        assert execute(["show", path]) == 0
     return time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6

@@ -16,6 +16,10 @@ def numbered() -> list[dict[str, str]]:
     return [{"prompt": f"Say hello to number {number}."} for number in range(50)]
 
 
+def many() -> list[dict[str, str]]:
+    return [{"prompt": f"Say hello to number {number}."} for number in range(5000)]
+
+
 def word_problems(path: str | None) -> list[str]:
     """The questions in `path`, or else made-up ones of about the length of GSM8K's."""
     if path:
