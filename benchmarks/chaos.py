@@ -1,14 +1,14 @@
 """SIGKILL and SIGSTOP at random moments to random roles of real runs, and then a check that nothing was lost."""
 
-import os
+import itertools
 import random
 import signal
 import subprocess
 import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from benchmarks import tasks
 from benchmarks.measure import Options, Row
 from benchmarks.pipeline import tiny_model
 from storage.folder import Folder
-from storage.history import History
+from storage.history import History, read_record
 from training import reproducing
 from training.driver import prepare
 from training.job import Job
@@ -28,6 +28,7 @@ from training.settings import load_config
 
 FAULTS = 100
 ROLES = ("generator", "generator", "trainer", "trainer", "driver")
+SIGNALS = (signal.SIGKILL, signal.SIGSTOP)
 PATIENCE = 300
 
 
@@ -41,96 +42,140 @@ def full(options: Options) -> Iterator[Row]:
     """A synchronous run with one rank, and an asynchronous one with two. Each takes half the faults."""
     model, tally = tiny_model(options.scratch), Tally()
     for seed, (staleness, ranks) in enumerate([(0, 1), (2, 2)]):
-        shake(options.scratch / str(seed), model, staleness, ranks, FAULTS // 2, seed, tally)
+        shake(options.scratch / str(seed), model, staleness, ranks, FAULTS // 2, seed, tally, timed=True)
+        print(f"max_staleness={staleness}, {ranks} rank(s): nothing was lost", dict(tally.recoveries), flush=True)
     for kind, count in sorted(tally.sent.items()):
         yield Row(f"chaos: {kind}", "sent", [count])
-    for role, seconds in sorted(tally.recoveries.items()):
-        yield Row(f"chaos: from a fault of the {role} to the next step", "s", seconds)
+    for kind, seconds in sorted(tally.recoveries.items()):
+        yield Row(f"chaos: {kind}", "s", seconds)
 
 
 def shake(
-    folder: Path, model: str, staleness: int, ranks: int, faults: int, seed: int, tally: Tally, client: Any = None
+    folder: Path,
+    model: str,
+    staleness: int,
+    ranks: int,
+    faults: int,
+    seed: int,
+    tally: Tally,
+    client: Any = None,
+    timed: bool = False,
 ) -> None:
-    """Disturb one run `faults` times, let it finish, and check it. Raises AssertionError if it has lost anything."""
+    """Disturb one run `faults` times, let it finish, and check it. Raises AssertionError if it has lost anything.
+
+    If `timed`, each kind of fault first comes alone. The others come in bursts, and land in each other's recovery.
+    """
     settings = [f"model.name={model}", f"data.train={tasks.__file__}:numbered", f"rollout.agent={tasks.__file__}:slow"]
     settings += ["reward.functions=[]", "rollout.group_size=4", "rollout.max_new_tokens=8", "train.prompts_per_step=3"]
     settings += ["rollout.workers=2", f"train.workers={ranks}", f"rollout.max_staleness={staleness}", "train.lr=1e-3"]
-    settings += [
-        "checkpoint.every=5",
-        "cluster.heartbeat_timeout=3",
-        "cluster.max_restarts=1000",
-        "cluster.timeout=120",
-    ]
-    settings += ["cluster.dashboard=false"]
-    path, chance = str(folder / "run"), random.Random(seed)
+    settings += ["checkpoint.every=5", "cluster.heartbeat_timeout=3", "cluster.max_restarts=1000"]
+    settings += ["cluster.timeout=120", "cluster.dashboard=false"]
     folder.mkdir(parents=True)
-    seen: set[str] = set()
-    family: set[psutil.Process] = set()
+    chance, goal = random.Random(seed), tally.sent.total() + faults
+    with closing(_Victim(folder, settings, chance, tally)) as run:
+        run.advance()
+        for role, number in itertools.product(dict.fromkeys(ROLES) if timed else (), SIGNALS):
+            began = run.strike(role, number)
+            # More steps than the groups already finished could feed.
+            run.advance(staleness + 1)
+            tally.recoveries[f"training goes on after {number.name} to the {role}"].append(time.time() - began)
+            if role == "generator":
+                tally.recoveries[f"a replacement joins after {number.name}"].append(run.rejoined(began) - began)
+            run.thaw()
+        while left := goal - tally.sent.total():
+            for _ in range(min(left, chance.choice([3, 6, 9, 12]))):
+                run.strike(chance.choice(ROLES), chance.choice(SIGNALS))
+            run.advance()
+            run.thaw()
+        steps = run.finish(staleness + 3)
+    alive = [p for p in psutil.wait_procs(list(run.family), 10)[1] if p.status() != psutil.STATUS_ZOMBIE]
+    assert not alive, f"processes outlived their drivers: {alive}"
+    _check(folder, settings, steps, staleness, run.seen, client)
 
-    def launch(steps: int) -> psutil.Popen:
-        with (folder / "output").open("a") as output:
-            command = [sys.executable, "-m", "training.run", *settings, f"run.dir={path}", f"run.steps={steps}"]
-            return psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)
 
-    def advance(driver: psutil.Popen) -> None:
-        """Wait for a step to be planned and trained from now on."""
-        deadline, since = time.monotonic() + PATIENCE, time.time()
-        while not (history := _history(path)) or not history.step or history.plans[history.step].time < since:
-            assert driver.poll() is None and time.monotonic() < deadline, (folder / "output").read_text()[-3000:]
-            time.sleep(0.1)
-        seen.update(part.file.path for part in history.parts)
+class _Victim:
+    """A run on the command line. Whenever its driver is struck, the same command is given again."""
 
-    driver, frozen = launch(10**6), []
-    try:
-        advance(driver)
-        while faults:
-            # Most faults come in bursts, so that the later ones land in the recovery from the first.
-            burst, began = [chance.choice(ROLES) for _ in range(min(faults, chance.choice([1, 1, 3, 6, 9])))], 0.0
-            for role in burst:
-                time.sleep(chance.uniform(0, 1.5))
-                family |= set(children := driver.children(recursive=True))
-                victims = [driver] if role == "driver" else [p for p in children if _has_role(p, role)]
-                if not victims:
-                    continue
-                number, began, faults = chance.choice([signal.SIGKILL, signal.SIGSTOP]), time.monotonic(), faults - 1
-                with suppress(psutil.NoSuchProcess):
-                    chance.choice(victims).send_signal(number)
-                tally.sent[f"{number.name} to the {role}"] += 1
-                if role == "driver":
-                    frozen += [driver] * (number == signal.SIGSTOP)
-                    driver = launch(10**6)
-            advance(driver)
-            if len(burst) == 1 and began:
-                tally.recoveries[burst[0]].append(time.monotonic() - began)
-            for older in (frozen.pop() for _ in range(len(frozen))):
-                _thaw(older, driver)
-                if driver.poll() is not None:
-                    driver = launch(10**6)
-                    advance(driver)
-        driver.terminate()
-        driver.wait()
-        steps = storage.open_run(path).step + staleness + 3
-        driver = launch(steps)
-        assert driver.wait(PATIENCE) == 0, (folder / "output").read_text()[-3000:]
-    finally:
-        for process in (driver, *frozen):
+    def __init__(self, folder: Path, settings: list[str], chance: random.Random, tally: Tally) -> None:
+        self._path, self._output, self._settings = str(folder / "run"), folder / "output", settings
+        self._chance, self._tally = chance, tally
+        self.seen: set[str] = set()
+        """Every file of rows that was ever seen committed."""
+        self.family: set[psutil.Process] = set()
+        self._frozen: list[psutil.Popen] = []
+        self._launch()
+
+    def strike(self, role: str, number: signal.Signals) -> float:
+        """Signal a process of `role`, if there is one, after a random pause. Returns when."""
+        time.sleep(self._chance.uniform(0, 2))
+        self.family |= set(children := self._driver.children(recursive=True))
+        victims = [self._driver] if role == "driver" else [p for p in children if _has_role(p, role)]
+        with suppress(psutil.NoSuchProcess, IndexError):
+            victims[int(self._chance.random() * len(victims))].send_signal(number)
+            self._tally.sent[f"{number.name} to the {role}"] += 1
+        if role == "driver":
+            self._frozen += [self._driver] * (number == signal.SIGSTOP)
+            self._launch()
+        return time.time()
+
+    def advance(self, steps: int = 1) -> None:
+        """Wait for `steps` to be planned and trained from now on."""
+        since = time.time()
+        history = self._until(lambda h: h.step >= steps and h.plans[h.step - steps + 1].time > since)
+        self.seen.update(part.file.path for part in history.parts)
+
+    def rejoined(self, since: float) -> float:
+        def joins(history: History) -> list[float]:
+            return [event.time for event in history.incidents if event.time > since and "joined" in event.message]
+
+        return joins(self._until(joins))[0]
+
+    def thaw(self) -> None:
+        """Wake each frozen driver. One of two is fenced: the older, unless it was frozen before it took the run."""
+        while self._frozen:
+            older, deadline = self._frozen[-1], time.monotonic() + PATIENCE
+            older.send_signal(signal.SIGCONT)
+            while older.poll() is None and self._driver.poll() is None:
+                assert time.monotonic() < deadline, "two drivers are writing one run"
+                time.sleep(0.1)
+            assert 1 in (older.returncode, self._driver.returncode), self._tail()
+            with suppress(psutil.NoSuchProcess):
+                self._frozen.pop().kill()
+            if self._driver.poll() is not None:
+                self._launch()
+                self.advance()
+
+    def finish(self, more: int) -> int:
+        """Stop the run, resume it for `more` steps, and return how many it then has."""
+        self._driver.terminate()
+        self._driver.wait()
+        self._launch(steps := storage.open_run(self._path).step + more)
+        assert self._driver.wait(PATIENCE) == 0, self._tail()
+        return steps
+
+    def close(self) -> None:
+        for process in (self._driver, *self._frozen):
             with suppress(psutil.NoSuchProcess):
                 process.kill()
-    alive = [p for p in psutil.wait_procs(list(family), 10)[1] if p.status() != psutil.STATUS_ZOMBIE]
-    assert not alive, f"processes outlived their drivers: {alive}"
-    _check(folder, settings, steps, staleness, seen, client)
 
+    def _launch(self, steps: int = 10**6) -> None:
+        command = [sys.executable, "-m", "training.run", *self._settings, f"run.dir={self._path}", f"run.steps={steps}"]
+        with self._output.open("a") as output:
+            self._driver = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)
 
-def _thaw(older: psutil.Popen, newer: psutil.Popen) -> None:
-    """Wake a frozen driver. One of the two is fenced: the older, unless it was frozen before it took the run."""
-    older.send_signal(signal.SIGCONT)
-    deadline = time.monotonic() + PATIENCE
-    while older.poll() is None and newer.poll() is None:
-        assert time.monotonic() < deadline, "two drivers are writing one run"
-        time.sleep(0.1)
-    assert 1 in (older.returncode, newer.returncode)
-    with suppress(psutil.NoSuchProcess):
-        older.kill()
+    def _until(self, condition: Callable[[History], object]) -> History:
+        deadline, history = time.monotonic() + PATIENCE, None
+        while not (history and condition(history)):
+            assert self._driver.poll() is None and time.monotonic() < deadline, self._tail()
+            time.sleep(0.1)
+            if history:
+                history.refresh()
+            elif read_record(Folder(self._path)):
+                history = History(Folder(self._path))
+        return history
+
+    def _tail(self) -> str:
+        return self._output.read_text()[-4000:]
 
 
 def _check(folder: Path, settings: list[str], steps: int, staleness: int, seen: set[str], client: Any) -> None:
@@ -149,10 +194,6 @@ def _check(folder: Path, settings: list[str], steps: int, staleness: int, seen: 
     for other in others:
         verdict = reproducing.distance(history, Job(other.session, other.run).wait(show=False)._now())
         assert "bit-equal" in verdict, verdict
-
-
-def _history(path: str) -> History | None:
-    return History(Folder(path)) if os.path.exists(f"{path}/run.json") else None
 
 
 def _has_role(process: psutil.Process, role: str) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import multiprocessing
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -73,14 +74,19 @@ def tiny_steps(scratch: str, repeat: int) -> dict[str, tuple[float, float]]:
 
 def driver(options: Options) -> Iterator[Row]:
     tiny_model(options.scratch)
-    rates = [apart(many_generators, str(options.scratch), repeat)[0] for repeat in range(options.repeats)]
+    rates, costs = zip(
+        *(apart(many_generators, str(options.scratch), n)[0] for n in range(options.repeats)), strict=True
+    )
     possible = IN_FLIGHT / sleepers.MEAN_SECONDS
     yield Row("64 generators, 4,096 episodes in flight (sleeping)", "episodes/s", rates, "no delay", [possible], True)
+    yield Row("processor time of driver and scheduler, for each group", "ms", costs)
 
 
-def many_generators(scratch: str, repeat: int) -> float:
-    """Episodes begun a second, from when the first wave has ended until the last is admitted."""
+def many_generators(scratch: str, repeat: int) -> tuple[float, float]:
+    """Episodes begun a second once the first wave has ended, and this process's milliseconds for each group."""
     from distributed import Client, LocalCluster
+
+    from rollout.chat import Chat
 
     options = {
         "n_workers": 0,
@@ -103,13 +109,17 @@ def many_generators(scratch: str, repeat: int) -> float:
         overrides += ["reward.functions=[]", f"rollout.agent={tasks.__file__}:quick", "cluster.heartbeat_timeout=120"]
         overrides += [f"data.train={tasks.__file__}:many"]
         try:
+            # The imports that this needs are no cost of a group.
+            Chat.load(f"{scratch}/model")
+            before = time.process_time()
             run = _train(scratch, str(repeat), overrides, (sleepers.ByPrompt, sleepers.SleepingRank), client)
+            used = time.process_time() - before
         finally:
             for host in hosts:
                 host.kill()
     starts = run.trajectories().started_at.compute(scheduler="sync")
     seconds = (starts - starts.min()).dt.total_seconds() - 1.5 * sleepers.MEAN_SECONDS
-    return (seconds > 0).sum() / seconds.max()
+    return (seconds > 0).sum() / seconds.max(), 1000 * used / run.metrics().groups_trained.sum()
 
 
 def _host(address: str, count: int) -> None:

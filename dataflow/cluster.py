@@ -155,10 +155,10 @@ class Cluster:
             fate.set_result(reason)
 
     async def _evict(self, address: str, reason: str) -> None:
-        worker = self._known.get(address)
+        worker, info = self._known.get(address), self._present.get(address)
         self._lose(address, reason)
-        if worker and self.processes:
-            self.processes.kill(worker.pid)
+        if info and self.processes:
+            self.processes.kill(info["name"], worker.pid if worker else None)
         with suppress(OSError):
             await self.client.scheduler.unregister(address=address, stimulus_id=f"rollbook-{time.time()}")
 
@@ -167,6 +167,13 @@ class Cluster:
         for address in self._present.keys() - identity["workers"].keys():
             self._lose(address, "its worker has died")
         self._present = identity["workers"]
+
+    def _signs_of_life(self) -> dict[str, Any]:
+        """Something that keeps changing: by address for a worker in use, and by name for one of ours yet to join."""
+        # A worker of ours that is computing while it holds the GIL sends no heartbeat, and is healthy.
+        used = self.processes.cpu_seconds() if self.processes else {}
+        signs = {at: (info["last_seen"], used.pop(info["name"], None)) for at, info in self._present.items()}
+        return {address: signs[address] for address in self._fates} | used
 
     async def _watch(self) -> None:
         # Silence is counted in polls, not by the clock, so that a driver that was itself paused blames nobody.
@@ -179,16 +186,15 @@ class Cluster:
             except (OSError, TimeoutError, AttributeError):
                 failures += 1
                 continue
-            before, signs = signs, {}
-            for address in list(self._fates):
-                # A worker of ours that is computing while it holds the GIL sends no heartbeat, and is healthy.
-                info = self._present[address]
-                sign = (info["last_seen"], self.processes and self.processes.cpu_seconds(info["name"]))
-                old, polls = before.get(address, (None, 0))
-                signs[address] = (sign, polls + 1 if sign == old else 0)
-            for address, (_, polls) in signs.items():
-                if polls * POLL_SECONDS >= self.heartbeat_timeout:
-                    await self._evict(address, f"its worker was silent for {self.heartbeat_timeout:g} s")
+            signs = {
+                who: (sign, signs[who][1] + 1 if who in signs and signs[who][0] == sign else 0)
+                for who, sign in self._signs_of_life().items()
+            }
+            for who in [who for who, (_, polls) in signs.items() if polls * POLL_SECONDS >= self.heartbeat_timeout]:
+                if who in self._present:
+                    await self._evict(who, f"its worker was silent for {self.heartbeat_timeout:g} s")
+                elif self.processes:
+                    self.processes.kill(who)
             await asyncio.sleep(POLL_SECONDS)
         self._scheduler_lost = True
         for address in list(self._present):

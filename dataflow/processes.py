@@ -37,17 +37,19 @@ class Processes:
         for thread in self._threads:
             thread.start()
 
-    def cpu_seconds(self, name: str) -> float | None:
-        """The processor time that a worker has used, or None if it is not one of these."""
-        with suppress(KeyError, psutil.Error):
-            return sum(psutil.Process(self._running[name].pid).cpu_times()[:2])
-        return None
+    def cpu_seconds(self) -> dict[str, float]:
+        """The processor time that each worker has used, by its name."""
+        used = {}
+        for name, process in list(self._running.items()):
+            with suppress(psutil.Error):
+                used[name] = sum(psutil.Process(process.pid).cpu_times()[:2])
+        return used
 
-    def kill(self, pid: int) -> None:
-        """End the worker with `pid`, if it is one of these. It is then replaced."""
+    def kill(self, name: str, pid: int | None = None) -> None:
+        """End a worker, if it is one of these and still has `pid`. It is then replaced."""
         with self._lock:
-            if any(process.pid == pid for process in self._running.values()):
-                _kill_group(pid)
+            if (process := self._running.get(name)) and pid in (None, process.pid):
+                _kill_group(process.pid)
 
     def close(self) -> None:
         with self._lock:

@@ -98,7 +98,7 @@ class TrainConfig(Section):
     entropy_bonus: float = 0.0
     """The weight of the policy's entropy, which is subtracted from the loss."""
     micro_batch_tokens: int | None = Field(None, ge=1)
-    """Distinct tokens in one forward pass. By default 400 on a CPU and 8,192 on a GPU."""
+    """Distinct tokens in one forward pass. By default 512 on a CPU and 8,192 on a GPU."""
     activation_checkpointing: bool | None = None
     """Compute each layer again in the backward pass, to save memory. By default on a GPU only."""
     cpu_offload: bool = False

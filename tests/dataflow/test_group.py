@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 import torch
 
@@ -5,6 +7,7 @@ from dataflow import host
 from dataflow.cluster import Cluster
 from dataflow.errors import WorkerError
 from dataflow.group import Each, Split, WorkerGroup
+from dataflow.placement import Spec
 from tests.dataflow.members import Counter
 from tests.runs import until
 
@@ -57,3 +60,11 @@ def test_workers_are_kept_from_other_owners_and_freed_when_their_driver_is_gone(
         assert [worker.name for worker in cluster.workers().result()] == ["worker-2", "worker-3"]
     until(lambda: not any(client.run(lambda: len(host._members)).values()), 20)
     assert len(cluster.workers().result()) == 4
+
+
+def test_a_worker_that_freezes_before_it_joins_is_replaced():
+    with Cluster.local([Spec("only")], "group tests", 1, None) as cluster:
+        frozen = until(lambda: cluster.processes._running.get("only"))
+        frozen.send_signal(signal.SIGSTOP)
+        (worker,) = until(lambda: cluster.workers().result(), 60)
+        assert (worker.pid != frozen.pid, frozen.poll()) == (True, -signal.SIGKILL)
