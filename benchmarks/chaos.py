@@ -43,7 +43,7 @@ def full(options: Options) -> Iterator[Row]:
     model, tally = tiny_model(options.scratch), Tally()
     for seed, (staleness, ranks) in enumerate([(0, 1), (2, 2)]):
         shake(options.scratch / str(seed), model, staleness, ranks, FAULTS // 2, seed, tally, timed=True)
-        print(f"max_staleness={staleness}, {ranks} rank(s): nothing was lost", dict(tally.recoveries), flush=True)
+        print(f"max_staleness={staleness}, {ranks} rank(s): nothing was lost", flush=True)
     for kind, count in sorted(tally.sent.items()):
         yield Row(f"chaos: {kind}", "sent", [count])
     for kind, seconds in sorted(tally.recoveries.items()):
@@ -78,9 +78,9 @@ def shake(
             began = run.strike(role, number)
             # More steps than the groups already finished could feed.
             run.advance(staleness + 1)
-            tally.recoveries[f"training goes on after {number.name} to the {role}"].append(time.time() - began)
-            if role == "generator":
-                tally.recoveries[f"a replacement joins after {number.name}"].append(run.rejoined(began) - began)
+            # Training goes on without a generator, so its recovery is its replacement's joining.
+            recovered = run.rejoined(began) if role == "generator" else time.time()
+            tally.recoveries[f"recovery from {number.name} to the {role}"].append(recovered - began)
             run.thaw()
         while left := goal - tally.sent.total():
             for _ in range(min(left, chance.choice([3, 6, 9, 12]))):
@@ -138,7 +138,8 @@ class _Victim:
             while older.poll() is None and self._driver.poll() is None:
                 assert time.monotonic() < deadline, "two drivers are writing one run"
                 time.sleep(0.1)
-            assert 1 in (older.returncode, self._driver.returncode), self._tail()
+            statuses = older.returncode, self._driver.returncode
+            assert 1 in statuses, f"{self._tail()}\nThe older and the newer driver have the statuses {statuses}"
             with suppress(psutil.NoSuchProcess):
                 self._frozen.pop().kill()
             if self._driver.poll() is not None:
@@ -159,7 +160,8 @@ class _Victim:
                 process.kill()
 
     def _launch(self, steps: int = 10**6) -> None:
-        command = [sys.executable, "-m", "training.run", *self._settings, f"run.dir={self._path}", f"run.steps={steps}"]
+        command = [sys.executable, "-X", "faulthandler", "-m", "training.run", *self._settings]
+        command += [f"run.dir={self._path}", f"run.steps={steps}"]
         with self._output.open("a") as output:
             self._driver = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)
 

@@ -41,7 +41,8 @@ class Session:
             except FencedError:
                 raise
             except asyncio.CancelledError:
-                self._end(Ended(status="stopped"))
+                with suppress(FencedError):
+                    self._end(Ended(status="stopped"))
                 raise
             except (OSError, SchedulerLostError, WorkerError) as error:
                 self._end(Ended(status="failed", error=str(error)))
@@ -53,10 +54,15 @@ class Session:
                 dumping.configure(None)
 
     def _end(self, event: Ended) -> None:
-        if self._writer:
-            # The store may be what has failed.
-            with suppress(OSError, RunError):
+        try:
+            if self._writer:
                 self._writer.end(event)
+        except FencedError:
+            # That is the true cause of a failure: the newer driver has swept this one's unfinished files away.
+            raise
+        except (OSError, RunError):
+            # The store may be what has failed.
+            pass
 
 
 class _Over(Exception):

@@ -9,6 +9,8 @@ import pytest
 
 import storage
 from dataflow import host
+from storage.history import read_record
+from storage.writer import Writer
 from tests import faulty
 from tests.runs import TASK, distance, history, table, uncommitted, until
 from training.driver import Workers, prepare
@@ -132,6 +134,16 @@ def test_a_newer_driver_fences_the_older(start, train, tmp_path):
     until(lambda: newer.run.step >= step + 2)
     newer.stop()
     assert (newer.status, table(newer.run.ledger()).trajectory_id.is_unique) == ("stopped", True)
+
+
+def test_a_fenced_driver_that_misses_its_swept_files_names_the_newer_driver(start, monkeypatch):
+    def swept(folder, *_):
+        Writer(folder, read_record(folder))
+        raise FileNotFoundError("the staged ledger")
+
+    monkeypatch.setattr("training.planner.write_ledger", swept)
+    with pytest.raises(storage.RunError, match="a newer driver"):
+        start().wait(show=False)
 
 
 def test_a_resume_with_less_staleness_reuses_what_is_stored_and_young_enough(start, train, tmp_path):
