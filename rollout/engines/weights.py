@@ -52,7 +52,7 @@ class Weights:
         if adapters := [Path(file) for file in files if Path(file).name == ADAPTER]:
             self._load_adapter(adapters[0])
             return
-        homes = {}
+        homes: dict[str, str] = {}
         for file in (file for file in files if file.endswith(".safetensors")):
             with safe_open(file, "pt") as tensors:
                 homes |= dict.fromkeys(tensors.keys(), file)

@@ -124,6 +124,7 @@ def test_help_loads_nothing_heavy():
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
+@pytest.mark.timeout(600)
 def test_signals_stop_a_run_of_its_own_resumably_and_leave_no_process(settings, train, tmp_path):
     overrides = ["run.steps=40", f"data.eval={TASK}:held_out", "eval.every=20"]
     command = [

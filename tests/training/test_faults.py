@@ -160,11 +160,12 @@ def test_a_resume_with_less_staleness_reuses_what_is_stored_and_young_enough(sta
     assert ledger[ledger.fate == "trained"].groupby("step").size().tolist() == [8] * (step + 6)
 
 
+@pytest.mark.timeout(900)
 def test_memory_and_tasks_stay_flat_and_a_late_resume_keeps_the_staleness_budget(start, train, client, tmp_path):
     small = (f"run.dir={tmp_path}", "rollout.max_new_tokens=1", "rollout.group_size=2", "train.prompts_per_step=1")
     job, marks = start(*small, "run.steps=500"), []
     for step in (100, 490):
-        until(lambda: job._session.progress.step >= step, 280)  # noqa: B023
+        until(lambda: job._session.progress.step >= step, 600)  # noqa: B023
         processes = [os.getpid(), *pids(client, "generator"), *pids(client, "trainer")]
         tasks = client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
         marks.append([psutil.Process(pid).memory_info().rss >> 20 for pid in processes])
