@@ -12,12 +12,12 @@ def varied(completion_ids: list[int]) -> float:
     return zlib.crc32(repr(completion_ids).encode()) / 2**32
 
 
-def numbered() -> list[dict[str, str]]:
-    return [{"prompt": f"Say hello to number {number}."} for number in range(50)]
+def numbered(count: int = 50) -> list[dict[str, str]]:
+    return [{"prompt": f"Say hello to number {number}."} for number in range(count)]
 
 
 def many() -> list[dict[str, str]]:
-    return [{"prompt": f"Say hello to number {number}."} for number in range(5000)]
+    return numbered(5000)
 
 
 def word_problems(path: str | None) -> list[str]:

@@ -28,6 +28,22 @@ from dataflow.processes import QUIET, Processes
 POLL_SECONDS = 0.5
 
 
+class _Silence:
+    """Counted in polls, not by the clock, so that a driver that was itself paused blames nobody."""
+
+    def __init__(self, limit: float) -> None:
+        self._limit = limit
+        self._last: dict[str, tuple[Any, int]] = {}
+
+    def too_long(self, signs: dict[str, Any]) -> list[str]:
+        """Take one poll's signs of life. Returns those whose sign has not changed within the limit."""
+        last = self._last
+        self._last = {
+            who: (sign, last[who][1] + 1 if who in last and last[who][0] == sign else 0) for who, sign in signs.items()
+        }
+        return [who for who, (_, polls) in self._last.items() if polls * POLL_SECONDS >= self._limit]
+
+
 class Cluster:
     """Asks nothing of the scheduler's settings: a call on a dead or frozen worker fails because this class watches.
 
@@ -37,7 +53,7 @@ class Cluster:
     def __init__(self, client: Client, owner: str, heartbeat_timeout: float, stack: ExitStack | None = None) -> None:
         self.client, self.owner, self.session = client, owner, secrets.token_hex(4)
         self.heartbeat_timeout = heartbeat_timeout
-        # A call follows the release of the last one's result, and would wait 10 ms for more to send with it.
+        # A call would otherwise wait up to 10 ms for more to send with it.
         client.scheduler_comm.interval = 0.001
         self.processes: Processes | None = None
         self._stack = stack or ExitStack()
@@ -46,6 +62,8 @@ class Cluster:
         self._known: dict[str, Worker] = {}
         self._fates: dict[str, asyncio.Future[str]] = {}
         self._scheduler_lost = False
+        # Released together at each poll: one by one, each release would hold up the call that follows it.
+        self._answered: list[Any] = []
         self._stack.callback(self.run(self._watch()).cancel)
 
     @classmethod
@@ -122,6 +140,8 @@ class Cluster:
             finally:
                 answer.cancel()
             if answer.done() and not answer.cancelled() and not answer.exception():
+                if keep is None:
+                    self._answered.append(future)
                 result, failure = pickle.loads(report) if (report := answer.result()) else (None, None)
                 if failure is None:
                     return result
@@ -168,33 +188,25 @@ class Cluster:
             self._lose(address, "its worker has died")
         self._present = identity["workers"]
 
-    def _signs_of_life(self) -> dict[str, Any]:
-        """Something that keeps changing: by address for a worker in use, and by name for one of ours yet to join."""
-        # A worker of ours that is computing while it holds the GIL sends no heartbeat, and is healthy.
-        used = self.processes.cpu_seconds() if self.processes else {}
-        signs = {at: (info["last_seen"], used.pop(info["name"], None)) for at, info in self._present.items()}
-        return {address: signs[address] for address in self._fates} | used
-
     async def _watch(self) -> None:
-        # Silence is counted in polls, not by the clock, so that a driver that was itself paused blames nobody.
-        signs: dict[str, tuple[Any, int]] = {}
+        workers, starting = _Silence(self.heartbeat_timeout), _Silence(self.heartbeat_timeout)
         failures = 0
         while failures < 2:
+            self._answered.clear()
             try:
                 await self._poll()
                 failures = 0
             except (OSError, TimeoutError, AttributeError):
                 failures += 1
                 continue
-            signs = {
-                who: (sign, signs[who][1] + 1 if who in signs and signs[who][0] == sign else 0)
-                for who, sign in self._signs_of_life().items()
-            }
-            for who in [who for who, (_, polls) in signs.items() if polls * POLL_SECONDS >= self.heartbeat_timeout]:
-                if who in self._present:
-                    await self._evict(who, f"its worker was silent for {self.heartbeat_timeout:g} s")
-                elif self.processes:
-                    self.processes.kill(who)
+            # A worker of ours that is computing while it holds the GIL sends no heartbeat, and is healthy.
+            used = self.processes.cpu_seconds() if self.processes else {}
+            signs = {at: (info["last_seen"], used.pop(info["name"], None)) for at, info in self._present.items()}
+            for address in workers.too_long({address: signs[address] for address in self._fates}):
+                await self._evict(address, f"its worker was silent for {self.heartbeat_timeout:g} s")
+            if self.processes:
+                for name in starting.too_long(used):
+                    self.processes.kill(name)
             await asyncio.sleep(POLL_SECONDS)
         self._scheduler_lost = True
         for address in list(self._present):

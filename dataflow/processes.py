@@ -29,7 +29,7 @@ class Processes:
     """Keeps one process for each spec. `restart(spec, exit_status)` says whether to replace one that has ended."""
 
     def __init__(self, specs: Sequence[Spec], settings: dict[str, Any], restart: Callable[[Spec, int], bool]) -> None:
-        self._settings, self._restart = settings, restart
+        self.count, self._settings, self._restart = len(specs), settings, restart
         self._running: dict[str, subprocess.Popen[str]] = {}
         self._lock = threading.Lock()
         self._closed = False
@@ -49,13 +49,13 @@ class Processes:
         """End a worker, if it is one of these and still has `pid`. It is then replaced."""
         with self._lock:
             if (process := self._running.get(name)) and pid in (None, process.pid):
-                _kill_group(process.pid)
+                kill_group(process.pid)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
             for process in self._running.values():
-                _kill_group(process.pid)
+                kill_group(process.pid)
         for thread in self._threads:
             thread.join()
 
@@ -68,7 +68,7 @@ class Processes:
             threading.Thread(target=_forward, args=(process,), daemon=True).start()
             status = process.wait()
             with self._lock:
-                _kill_group(process.pid)
+                kill_group(process.pid)
                 del self._running[spec.name]
             assert process.stdin
             with suppress(OSError):
@@ -105,6 +105,6 @@ def _forward(process: subprocess.Popen[str]) -> None:
                 sys.stderr.write(line)
 
 
-def _kill_group(pid: int) -> None:
+def kill_group(pid: int) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, signal.SIGKILL)

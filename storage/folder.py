@@ -228,6 +228,17 @@ class Folder:
                     os.rmdir(self.at(str(parent)))
 
     @contextmanager
+    def provisional(self) -> Iterator[None]:
+        """If the block makes this folder, or its parents, and leaves them empty, they are removed again."""
+        made = [path for path in (Path(self.root), *Path(self.root).parents) if self.is_local and not path.exists()]
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                for path in made:
+                    os.rmdir(path)
+
+    @contextmanager
     def _staged(self, path: str, data: bytes) -> Iterator[Path]:
         staged = self.stage(path)
         try:

@@ -1,8 +1,9 @@
 """The Parquet tables of a run: their columns, their places, and checked reads."""
 
+import os
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -118,11 +119,8 @@ def read(
 
     Only the row groups that hold those rows are decoded. A column that the file predates is null.
     """
-    with ExitStack() as stack:
-        whole = file.size <= SMALL_FILE or (columns is None and rows is None and query is None)
-        source = pa.BufferReader(folder.read(file)) if whole else stack.enter_context(folder.open(file))
-        if folder.is_local and not whole:
-            source = stack.enter_context(pa.OSFile(folder.at(file.path)))
+    whole = file.size <= SMALL_FILE or (columns is None and rows is None and query is None)
+    with pa.BufferReader(folder.read(file)) if whole else _open(folder, file) as source:
         try:
             parquet = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=not folder.is_local)
             if not whole and not set(schema.names) <= {path[0] for path in parquet.reader.column_paths}:
@@ -134,6 +132,14 @@ def read(
         except (pa.ArrowInvalid, OSError) as error:
             folder.verify(file)
             raise OSError(f"{folder.url}/{file.path}: {error}") from error
+
+
+def _open(folder: Folder, file: File) -> Any:
+    """Arrow reads a local file of its own faster than one of Python's. `Folder.open` says what is wrong with one."""
+    with suppress(FileNotFoundError):
+        if folder.is_local and os.path.getsize(path := folder.at(file.path)) == file.size:
+            return pa.OSFile(path)
+    return folder.open(file)
 
 
 def _decode(parquet: pq.ParquetFile, schema: pa.Schema, columns: Sequence[str], rows: Any) -> pa.Table:

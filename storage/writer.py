@@ -9,8 +9,9 @@ from storage.errors import InputError, RunError
 from storage.folder import Folder, unique
 from storage.history import RECORD, History, read_record
 
+SCRATCH = "scratch"
 # Whatever lies here uncommitted is a dead writer's. Evaluations, dumps and logs may be another live process's.
-SWEPT = ("trajectories/train", "plans", "ledger", "metrics", "tensors/steps", "checkpoints", "models", "scratch")
+SWEPT = ("trajectories/train", "plans", "ledger", "metrics", "tensors/steps", "checkpoints", "models", SCRATCH)
 # A launcher opens its job's logs and keys before the run begins.
 BEFORE_A_RUN = {"logs", "launch"}
 ATOMIC_STORES = {"s3", "gs", "abfs"}

@@ -16,6 +16,7 @@ from rich.text import Text
 from storage import tables
 from storage.run import Run
 from storage.terminal import plain
+from storage.views.overview import clip
 from training.progress import Evaluated, Note, Progress, StepDone
 
 _DOING = {"generate": "generating", "plan": "planning", "train": "training", "save": "saving"}
@@ -24,10 +25,8 @@ _DOING |= {"publish": "publishing weights", "evaluate": "evaluating"}
 
 def follow(progress: Progress, over: threading.Event, timeout: float | None) -> bool:
     """Show `progress` until `over` is set, and say whether that was within `timeout`."""
-    console, deadline = (
-        Console(highlight=False, soft_wrap=True),
-        None if timeout is None else time.monotonic() + timeout,
-    )
+    console = Console(highlight=False, soft_wrap=True)
+    deadline = None if timeout is None else time.monotonic() + timeout
     live = console.is_interactive and not console.is_jupyter
     latest, recent = "", deque[float](maxlen=10)
     with Live(console=console, auto_refresh=False, transient=True) if live else nullcontext() as display:
@@ -134,8 +133,7 @@ def _sample(row: dict[str, str]) -> list[str]:
     messages = json.loads(row["task"])["messages"] if row["task"] else []
     question = next((str(message["content"]) for message in reversed(messages) if message["role"] == "user"), "")
     begun = messages[-1]["content"] if messages and messages[-1]["role"] == "assistant" else ""
-    short = [" ".join(text.split()) for text in (question, begun + row["completion"])]
-    question, answer = (text if len(text) <= 200 else f"{text[:95]} ... {text[-100:]}" for text in short)
+    question, answer = (clip(" ".join(text.split()), 200) for text in (question, begun + row["completion"]))
     return [
         f"  {question}",
         f"  > {answer}  (reward {'none' if row['reward'] is None else format(row['reward'], 'g')})",

@@ -65,10 +65,11 @@ class Evaluator:
             lane = self._lanes.popleft()
             try:
                 await self._job(step, saved, lane)
+                if lane and saved:
+                    # That model may now be pruned.
+                    await lane.withdraw(saved.path)
             finally:
                 self._lanes.append(lane)
-                if lane and saved:
-                    lane.forget(saved.path)
         self._open.discard(step)
         self.flush()
 

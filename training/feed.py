@@ -118,11 +118,8 @@ class Feed:
             self._tasks.create_task(self._roll(together))
 
     async def _roll(self, draws: list[tuple[Draw, asyncio.Future[Group]]]) -> None:
-        rollout, run_id, count = (
-            self._config.rollout,
-            self._writer.record.run_id,
-            min(self._generators.size, len(draws)),
-        )
+        rollout, run_id = self._config.rollout, self._writer.record.run_id
+        count = min(self._generators.size, len(draws))
         sampling = Sampling(rollout.max_new_tokens, rollout.temperature, rollout.top_p)
         cuts = [draws[len(draws) * n // count : len(draws) * (n + 1) // count] for n in range(count)]
         common = (self._writer.folder, run_id, run_id, "train", self._generators.version, sampling, rollout.group_size)

@@ -105,15 +105,12 @@ class Generators:
             await asyncio.gather(*(self._ask(m, "update", version, self._site.folder, paths) for m in self._members))
         return old
 
-    async def withdraw(self) -> list[str]:
-        """Returns the present weights' files, which newcomers no longer get. New ones must come before any work."""
+    async def withdraw(self, under: str) -> list[str]:
+        """Stop giving newcomers the weights' files `under` a path, and return them. The next update must bring more."""
         async with self._weights:
-            old, self._paths = self._paths, []
+            old = [path for path in self._paths if path.startswith(f"{under}/")]
+            self._paths = [path for path in self._paths if path not in old]
         return old
-
-    def forget(self, path: str) -> None:
-        """The model at `path` may be pruned, so it is not given to newcomers. The next update must bring weights."""
-        self._paths = [own for own in self._paths if not own.startswith(path)]
 
     async def sleep(self) -> None:
         """Give the GPUs that generators share with the trainer over to it."""

@@ -3,16 +3,14 @@
 import asyncio
 import json
 import math
-import os
 import re
 import shutil
-import signal
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from dataflow import devices
+from dataflow.processes import kill_group
 from storage.errors import InputError, RunError
 from storage.events import Metric
 from training.config import EvalConfig
@@ -49,8 +47,7 @@ async def run(config: EvalConfig, step: int, model: str, output: Path, log: Path
     except TimeoutError:
         raise RunError(f"the command ran past eval.timeout, {config.timeout:g} s") from None
     finally:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, signal.SIGKILL)
+        kill_group(process.pid)
         await process.wait()
     if process.returncode:
         raise RunError(f"the command exited with status {process.returncode}")

@@ -21,15 +21,13 @@ from rollout.records import Prompt, Score
 from rollout.rows import score_columns
 from storage import tables
 from storage.errors import InputError, nearest
-from storage.events import Evaluation, Generated, Metric, Part, Record
+from storage.events import Generated, Part, Record
 from storage.folder import Folder
 from storage.groups import Group, group_id, summarise
-from storage.history import Evaluations
 from storage.writer import Writer
 from training.algorithms import vary
 from training.credentials import redacted
-from training.derived import TextVerdict, check_out, commit_step, measured, new_run
-from training.evaluator import scores
+from training.derived import TextVerdict, check_out, commit_evaluation, commit_step, new_run
 from training.inputs import origin
 
 Row = dict[str, Any]
@@ -84,33 +82,23 @@ def import_dumps(path: str, out: str, weights: dict[str, float], pass_threshold:
 
 
 def _lines(path: str, weights: dict[str, float]) -> Iterator[_Line]:
-    label = path
-    try:
+    with sources.reading(path):
         found = sources.tables(Source(path=path), Code(), False, bool)
-        if len(folders := sorted({table.label.rpartition("/")[0] for table in found})) > 1:
-            raise InputError(f"{path} has files in both {folders[0]} and {folders[1]}: import one folder at a time")
-        # 2.jsonl comes before 10.jsonl, so that few steps are held at once.
-        for table in sorted(found, key=lambda table: len(table.label)):
-            label, number = table.label, 0
-            if re.search(r"\.[ct]sv(\.\w+)?$", label, re.IGNORECASE):
-                raise InputError(f"{label}: expected verl's .jsonl files or TRL's .parquet files")
-            with closing(table.rows):
-                for number, row in table.rows:
-                    try:
-                        yield _parse(row, weights)
-                    except ValueError as error:
-                        raise BadRow(number, error) from None
-            if not number:
-                raise InputError(f"{label} has no rows")
-    except BadRow as error:
-        raise InputError(f"{label}, {table.unit} {error.number}: {error}") from None
-    except InputError:
-        raise
-    except UnicodeDecodeError:
-        raise InputError(f"{label} is not UTF-8 text; save it as UTF-8") from None
-    except Exception as error:
-        # Each file system, codec and format has exceptions of its own, with no common base.
-        raise InputError(f"{label} cannot be read: {type(error).__name__}: {error!s:.500}") from None
+    if len(folders := sorted({table.label.rpartition("/")[0] for table in found})) > 1:
+        raise InputError(f"{path} has files in both {folders[0]} and {folders[1]}: import one folder at a time")
+    # 2.jsonl comes before 10.jsonl, so that few steps are held at once.
+    for table in sorted(found, key=lambda table: len(table.label)):
+        if re.search(r"\.[ct]sv(\.\w+)?$", table.label, re.IGNORECASE):
+            raise InputError(f"{table.label}: expected verl's .jsonl files or TRL's .parquet files")
+        number = 0
+        with sources.reading(table.label, table.unit), closing(table.rows):
+            for number, row in table.rows:
+                try:
+                    yield _parse(row, weights)
+                except ValueError as error:
+                    raise BadRow(number, error) from None
+        if not number:
+            raise InputError(f"{table.label} has no rows")
 
 
 def _parse(given: Row, weights: dict[str, float]) -> _Line:
@@ -199,13 +187,7 @@ def _write(writer: Writer, lines: list[_Line], first: int, pass_threshold: float
         writer.commit(Generated(parts=[part]))
         commit_step(writer, step, [TextVerdict(g, _fate(g), advantages) for g in groups], cursor=cursor)
     else:
-        sets = {name: [g for g in groups if g.dataset == name] for name in sorted({g.dataset for g in groups})}
-        samples = max(len(group.rows) for group in groups)
-        found = [Metric(name, *pair) for name, own in sets.items() for pair in scores(own, samples).items()]
-        metrics = measured(found, has_tokens=False)
-        files = [tables.write_metrics(writer.folder, "evals", 0, metrics)]
-        result = Evaluation(step=0, state="done", metrics=metrics, parts=[part], files=files)
-        Evaluations(writer.folder).commit(result, after=None)
+        commit_evaluation(writer, 0, [part], groups)
     return len(groups), sum(not _follows(group, advantages) for group in groups)
 
 

@@ -17,7 +17,7 @@ from storage import dumping, tables
 from storage.events import Execution, Metric, Planned, Saved, Trained
 from storage.history import History
 from storage.plan import Plan
-from storage.writer import Writer
+from storage.writer import SCRATCH, Writer
 from training.config import Config
 from training.evaluator import Evaluator, pending
 from training.generators import Generators
@@ -106,7 +106,7 @@ class Loop:
         with self.progress.phase("publish"):
             if generators and changed and not self.config.rollout.max_staleness:
                 # The new file then takes the old one's pages, which a virtual machine fills three times as fast.
-                self.writer.folder.remove(await generators.withdraw())
+                self.writer.folder.remove(await generators.withdraw(SCRATCH))
             paths = await self.trainer.publish(step) if generators and changed else []
 
         async def load() -> None:

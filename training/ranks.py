@@ -12,7 +12,7 @@ from dataflow.placement import TRAINER, Worker, trainer_order
 from storage.events import Execution, Planned, Saved
 from storage.folder import File, unique
 from storage.history import History
-from storage.writer import Writer
+from storage.writer import SCRATCH, Writer
 from training.inputs import Inputs
 from training.site import Budget, Site, out_of_memory
 from training.trainer.messages import MICRO_BATCH_TOKENS, PolicySetup, Result
@@ -79,7 +79,7 @@ class Trainer:
 
     async def publish(self, step: int) -> list[str]:
         async def work(group: WorkerGroup) -> list[str]:
-            return (await self._site.call(group, group.publish(self._site.folder, f"scratch/{step}-{unique()}")))[0]
+            return (await self._site.call(group, group.publish(self._site.folder, f"{SCRATCH}/{step}-{unique()}")))[0]
 
         return await self._guarded(work)
 

@@ -16,7 +16,7 @@ import pyarrow as pa
 from dask.system import CPU_COUNT
 
 from dataflow.cluster import Cluster
-from dataflow.errors import ClusterError, SchedulerLostError, WorkerError
+from dataflow.errors import SchedulerLostError, WorkerError
 from dataflow.placement import Spec, Worker
 from rollout.code import Code
 from rollout.records import Prompt
@@ -25,20 +25,19 @@ from rollout.rewards.scorer import Sample, Scorer
 from rollout.rows import score_columns
 from storage import tables
 from storage.errors import InputError, RunError
-from storage.events import Evaluation, Generated, Metric, Part, Record
+from storage.events import Generated, Part, Record
 from storage.folder import File, Folder
 from storage.groups import Group, read_groups
-from storage.history import RECORD, Evaluations, History
+from storage.history import RECORD, History
 from storage.writer import Writer
 from training.algorithms import ADVANTAGES
 from training.config import ClusterConfig, Config
+from training.connecting import open_cluster, wait_for_workers
 from training.credentials import redacted
-from training.derived import TextVerdict, check_out, commit_step, measured, new_run
-from training.evaluator import scores
+from training.derived import TextVerdict, check_out, commit_evaluation, commit_step, new_run
 from training.inputs import origin
 from training.selection import Selection, Verdict
 from training.settings import changed
-from training.site import LOCAL_START_SECONDS
 
 Row = dict[str, Any]
 FILES_AT_ONCE = 8
@@ -210,23 +209,10 @@ def rescore(run: str, out: str, functions: Sequence[str], overrides: Sequence[st
 
 @contextmanager
 def _workers(config: ClusterConfig, owner: str, most: int) -> Iterator[tuple[Cluster, list[Worker]]]:
+    specs = [Spec(f"scorer-{number}") for number in range(min(CPU_COUNT, MAX_LOCAL_WORKERS, most))]
     try:
-        if config.address:
-            cluster = Cluster.join(config.address, owner, config.heartbeat_timeout, config.timeout)
-            expected, patience = config.workers, config.timeout
-        else:
-            expected, patience = min(CPU_COUNT, MAX_LOCAL_WORKERS, most), LOCAL_START_SECONDS
-            specs = [Spec(f"scorer-{number}") for number in range(expected)]
-            cluster = Cluster.local(specs, owner, config.heartbeat_timeout, None)
-        with cluster:
-            deadline = time.monotonic() + patience
-            while len(workers := cluster.workers().result()) < expected:
-                if time.monotonic() > deadline:
-                    raise ClusterError(f"asked for {expected} worker(s), and found {len(workers)} free")
-                time.sleep(0.05)
-            yield cluster, workers[:most]
-    except ClusterError as error:
-        raise InputError(str(error)) from None
+        with open_cluster(config.model_copy(update={"dashboard": False}), None, owner, lambda: specs) as cluster:
+            yield cluster, asyncio.run(wait_for_workers(cluster, config, "scoring", lambda found: found[:most]))
     except WorkerError as error:
         raise (InputError if "InputError" in error.kinds else RunError)(f"{error.worker}: {error.cause}") from None
     except SchedulerLostError as error:
@@ -266,20 +252,14 @@ def _commit_steps(writer: Writer, source: History, work: _Work, changes: Changes
 
 def _commit_evaluations(writer: Writer, source: History, changes: Changes) -> None:
     """The results of a user's own harness have no rollouts, and stay as they are."""
-    log = Evaluations(writer.folder)
     for step, result in sorted(source.evaluations.done.items()):
-        parts, sets = _moved(result.parts, changes), dict[str, list[Group]]()
+        parts, groups = _moved(result.parts, changes), list[Group]()
         for part in parts:
             # An episode with no row finds its group by position.
             by_position: dict[int, Group] = {}
             for group in read_groups(writer.folder, [part], ""):
                 if (first := by_position.setdefault(group.position, group)) is not group:
                     first.missing += group.missing
-            for group in by_position.values():
-                sets.setdefault(group.dataset, []).append(group)
-        samples = max((len(g.episodes()) + len(g.missing) for own in sets.values() for g in own), default=1)
-        found = [Metric(name, *pair) for name, own in sets.items() for pair in scores(own, samples).items()]
+            groups += by_position.values()
         kept = [metric for metric in result.metrics if not parts or metric.name == "skipped_prompts"]
-        metrics = measured(found, source.record.pins is not None) + kept
-        files = [tables.write_metrics(writer.folder, "evals", step, metrics)]
-        log.commit(Evaluation(step=step, state="done", metrics=metrics, parts=parts, files=files), after=None)
+        commit_evaluation(writer, step, parts, groups, kept)

@@ -4,8 +4,6 @@ import asyncio
 import hashlib
 import importlib.metadata
 import importlib.util
-import os
-import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
@@ -16,17 +14,17 @@ from distributed import Client
 
 from dataflow import devices
 from dataflow.cluster import Cluster
-from dataflow.errors import ClusterError, WorkerError, WorkerLostError
+from dataflow.errors import WorkerError, WorkerLostError
 from dataflow.group import WorkerGroup
 from dataflow.placement import GENERATOR, TRAINER, Layout, Needs, Worker, local_specs, place, trainer_order, usable
 from storage.errors import InputError, RunError
 from storage.events import Event, Incident
 from storage.folder import Folder, unique
 from training.config import ClusterConfig
+from training.connecting import open_cluster, wait_for_workers
 from training.progress import Progress
 
 T = TypeVar("T")
-LOCAL_START_SECONDS = 180
 
 
 class Site:
@@ -138,70 +136,39 @@ def out_of_memory(error: WorkerError) -> bool:
 async def open_site(
     config: ClusterConfig, client: Client | None, needs: Needs, folder: Folder, owner: str, progress: Progress
 ) -> AsyncIterator[Site]:
-    """Start or join a cluster and lay `needs` out on it. Afterwards it is ended, or left as it was found."""
-    try:
-        if client or config.address:
-            cluster = Cluster.join(client or config.address or "", owner, config.heartbeat_timeout, config.timeout)
-            expected, patience = config.workers, config.timeout
-        else:
-            specs = local_specs(needs, devices.visible_gpus())
-            cluster = Cluster.local(specs, owner, config.heartbeat_timeout, dashboard_address(config))
-            expected, patience = len(specs), LOCAL_START_SECONDS
-        with cluster:
-            layout = await _lay_out(cluster, needs, expected, patience)
-            if not cluster.processes:
-                await _vet_all(cluster, [worker for workers in layout.roles.values() for worker in workers], folder)
-            if not cluster.processes or config.dashboard is not False:
-                progress.dashboard = cluster.client.dashboard_link
-                progress.note(f"Dashboard: {progress.dashboard}")
-            progress.note(f"Layout: {layout}")
-            site = Site(cluster, layout, config, folder, progress)
-            try:
-                yield site
-            except BaseException:
-                # Our own workers are simply killed.
-                site.groups = set() if cluster.processes else site.groups
-                raise
-            finally:
-                await asyncio.gather(*map(site.close, list(site.groups)))
-    except ClusterError as error:
-        raise InputError(str(error)) from None
-
-
-def dashboard_address(config: ClusterConfig) -> str | None:
-    port = 8787 if config.dashboard is True else config.dashboard
-    return None if port is False else f"127.0.0.1:{port}"
-
-
-async def _lay_out(cluster: Cluster, needs: Needs, expected: int, patience: float) -> Layout:
-    deadline = time.monotonic() + patience
-    while True:
-        workers = await asyncio.wrap_future(cluster.workers())
+    """Start or join a cluster, and lay `needs` out on it."""
+    with open_cluster(config, client, owner, lambda: local_specs(needs, devices.visible_gpus())) as cluster:
+        layout = await wait_for_workers(cluster, config, needs, lambda workers: place(needs, workers))
+        if not cluster.processes:
+            await _vet_all(cluster, [worker for workers in layout.roles.values() for worker in workers], folder)
+        if not cluster.processes or config.dashboard is not False:
+            progress.dashboard = cluster.client.dashboard_link
+            progress.note(f"Dashboard: {progress.dashboard}")
+        progress.note(f"Layout: {layout}")
+        site = Site(cluster, layout, config, folder, progress)
         try:
-            if len(workers) < expected:
-                raise ClusterError(f"asked for {needs} on {expected} worker(s), and found {len(workers)} free")
-            return place(needs, workers)
-        except ClusterError as error:
-            if time.monotonic() > deadline:
-                raise ClusterError(f"{error} after {patience:g} s") from None
-        await asyncio.sleep(0.05)
+            yield site
+        except BaseException:
+            # Our own workers are simply killed.
+            site.groups = set() if cluster.processes else site.groups
+            raise
+        finally:
+            await asyncio.gather(*map(site.close, list(site.groups)))
 
 
 async def _vet_all(cluster: Cluster, workers: Sequence[Worker], folder: Folder) -> None:
     """Check borrowed workers with a file where the run is to be, leaving no trace of it."""
-    made = [p for p in (Path(folder.root), *Path(folder.root).parents) if folder.is_local and not p.exists()]
     probe = f".probe-{unique()}"
-    try:
+    with folder.provisional():
         try:
             folder.write(probe, b"")
         except OSError as error:
             raise InputError(f"{folder.url} cannot be written: {error.strerror or error}") from None
-        await asyncio.gather(*(_vet(cluster, worker, folder, probe) for worker in set(workers)))
-    finally:
-        with suppress(OSError):
-            folder.remove([probe])
-            for path in made:
-                os.rmdir(path)
+        try:
+            await asyncio.gather(*(_vet(cluster, worker, folder, probe) for worker in set(workers)))
+        finally:
+            with suppress(OSError):
+                folder.remove([probe])
 
 
 async def _vet(cluster: Cluster, worker: Worker, folder: Folder, path: str) -> None:

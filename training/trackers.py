@@ -4,17 +4,17 @@ import json
 import math
 import os
 import queue
-import signal
 import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
 from typing import Any, Self
 
+from dataflow.processes import kill_group
 from storage import tables
 from storage.errors import RunError
 from storage.folder import Folder, unique
+from storage.views.overview import clip
 from training.config import Config, TrackConfig
 from training.credentials import redacted
 from training.inputs import require
@@ -97,8 +97,7 @@ class _Tracker:
 
     def _kill(self) -> None:
         if self._process and self._process.poll() is None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+            kill_group(self._process.pid)
 
     def _serve(self) -> None:
         environment = {"WANDB_ERROR_REPORTING": "false"} | os.environ
@@ -143,9 +142,5 @@ class _Tracker:
         numbers = {"/".join(filter(None, (kind, *names))): x for *names, x in event.metrics if math.isfinite(x)}
         sampled = kind == "eval" or event.step % SAMPLES_EVERY == 0 or event.step in (1, self._progress.steps)
         rows = tables.take(self._folder, event.rows if sampled else [], COLUMNS).to_pylist()
-        return [kind, event.step, numbers, [[_short(cell) for cell in row.values()] for row in rows]]
-
-
-def _short(cell: Any) -> Any:
-    half = CELL_LENGTH // 2
-    return f"{cell[:half]} ... {cell[-half:]}" if isinstance(cell, str) and len(cell) > CELL_LENGTH else cell
+        cells = [[clip(cell, CELL_LENGTH) if isinstance(cell, str) else cell for cell in row.values()] for row in rows]
+        return [kind, event.step, numbers, cells]

@@ -19,7 +19,7 @@ from rollout.data.config import DataConfig, Source
 from rollout.data.formats import BadRow, encode
 from rollout.data.layout import Layout, is_header
 from rollout.data.order import Indexes, plain_order, weighted_order
-from rollout.data.sources import Table, default_names, tables
+from rollout.data.sources import Table, default_names, reading, tables
 from rollout.records import Prompt
 from storage.errors import InputError
 
@@ -83,21 +83,14 @@ class Prompts:
         return weighted_order(self._sizes, [weight or 1.0 for weight in self._weights], key, epoch)
 
     def _add(self, source: Source, code: Code, name: str | None, default_name: str) -> None:
-        first, label = len(self), source.path
-        try:
-            for table in tables(source, code, name is not None, partial(is_header, source=source, config=self._config)):
-                start, label = len(self), table.label
-                if layout := self._copy(table, source, source.limit and source.limit - (start - first)):
-                    self._parts.append(_Part(start, layout, name or source.name, default_name))
-                    self._digest.update(json.dumps([layout.prompt_at, layout.answer_at]).encode())
-        except InputError:
-            raise
-        except UnicodeDecodeError as error:
-            near = error.object[max(0, error.start - 20) : error.end + 10]
-            raise InputError(f"{label} is not UTF-8 text, near {near!r}; save it as UTF-8") from None
-        except Exception as error:
-            # Each file system, codec and format has exceptions of its own, with no common base.
-            raise InputError(f"{label} cannot be read: {type(error).__name__}: {error!s:.500}") from None
+        first = len(self)
+        with reading(source.path):
+            found = tables(source, code, name is not None, partial(is_header, source=source, config=self._config))
+        for table in found:
+            start = len(self)
+            if layout := self._copy(table, source, source.limit and source.limit - (start - first)):
+                self._parts.append(_Part(start, layout, name or source.name, default_name))
+                self._digest.update(json.dumps([layout.prompt_at, layout.answer_at]).encode())
         if len(self) == first:
             raise InputError(f"{source.path} has no rows")
         self._sizes.append(len(self) - first)
@@ -105,19 +98,16 @@ class Prompts:
     def _copy(self, table: Table, source: Source, limit: int | None) -> Layout | None:
         """Check and keep the rows of `table`. With no rows it has no layout."""
         layout = None
-        try:
-            with closing(table.rows):
-                for number, row in islice(table.rows, limit):
-                    try:
-                        text = encode(row)
-                        layout = layout or Layout(row, source, self._config)
-                        layout.check(row)
-                    except ValueError as error:
-                        raise BadRow(number, error) from None
-                    self._digest.update(text)
-                    self._offsets.append(self._offsets[-1] + self._file.write(text))
-        except BadRow as error:
-            raise InputError(f"{table.label}, {table.unit} {error.number}: {error}") from None
+        with reading(table.label, table.unit), closing(table.rows):
+            for number, row in islice(table.rows, limit):
+                try:
+                    text = encode(row)
+                    layout = layout or Layout(row, source, self._config)
+                    layout.check(row)
+                except ValueError as error:
+                    raise BadRow(number, error) from None
+                self._digest.update(text)
+                self._offsets.append(self._offsets[-1] + self._file.write(text))
         # Dask and Spark write Parquet files for empty partitions. An empty text file is a failed export.
         if layout is None and limit != 0 and table.unit == "line":
             raise InputError(f"{table.label} has no rows")

@@ -3,6 +3,7 @@
 import glob
 import re
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any
@@ -12,7 +13,7 @@ from fsspec.utils import infer_compression
 
 from rollout.code import Code, is_code, user_traceback
 from rollout.data.config import Source
-from rollout.data.formats import IsHeader, Rows, read_csv, read_json, read_parquet
+from rollout.data.formats import BadRow, IsHeader, Rows, read_csv, read_json, read_parquet
 from storage.errors import InputError
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".pq", ".csv", ".tsv")
@@ -52,6 +53,23 @@ def tables(source: Source, code: Code, is_eval: bool, is_header: IsHeader) -> li
     if source.split:
         raise InputError(f"{path}: only a data set or a folder has splits; remove split")
     return found
+
+
+@contextmanager
+def reading(label: str, unit: str = "row") -> Iterator[None]:
+    """Whatever goes wrong in the block is bad input in the file `label`."""
+    try:
+        yield
+    except InputError:
+        raise
+    except BadRow as error:
+        raise InputError(f"{label}, {unit} {error.number}: {error}") from None
+    except UnicodeDecodeError as error:
+        near = error.object[max(0, error.start - 20) : error.end + 10]
+        raise InputError(f"{label} is not UTF-8 text, near {near!r}; save it as UTF-8") from None
+    except Exception as error:
+        # Each file system, codec and format has exceptions of its own, with no common base.
+        raise InputError(f"{label} cannot be read: {type(error).__name__}: {error!s:.500}") from None
 
 
 def default_names(sources: list[Source]) -> list[str]:

@@ -135,7 +135,9 @@ class BuiltinEngine:
             key = (request.sampling.temperature, request.sampling.top_p, *request.prompt, *request.completion.token_ids)
             fresh.setdefault(key, []).append(request)
         order = _keep_slots(list(branches))
-        logits = self._decoder.step([p for p, _ in order], [t for _, t in order], [list(key[2:]) for key in fresh])
+        parents, tokens = [parent for parent, _ in order], [token for _, token in order]
+        ahead = max(r.sampling.max_new_tokens - len(r.completion.token_ids) for r in running + joining) - 1
+        logits = self._decoder.step(parents, tokens, [list(key[2:]) for key in fresh], ahead)
         slots = [branches[key] for key in order] + list(fresh.values())
         for slot, (requests, tokens, logprobs) in enumerate(zip(slots, *_sample(logits, slots), strict=True)):
             for request, token, logprob in zip(requests, tokens, logprobs, strict=False):

@@ -15,10 +15,10 @@ GROWTH = 64
 
 
 class Decoder(Protocol):
-    def step(self, parents: list[int], tokens: list[int], fresh: list[list[int]]) -> Tensor:
+    def step(self, parents: list[int], tokens: list[int], fresh: list[list[int]], ahead: int) -> Tensor:
         """Make slot i the old slot `parents[i]` plus `tokens[i]`, and add a slot for each `fresh` sequence after those.
 
-        Returns the logits [slots, vocabulary].
+        Returns the logits [slots, vocabulary]. No sequence will grow by more than `ahead` tokens after this.
         """
 
     def clear(self) -> None:
@@ -38,8 +38,9 @@ class TreeDecoder:
         self._cache: dict[int, Tensor] = {}
         self._lengths: list[int] = []
 
-    def step(self, parents: list[int], tokens: list[int], fresh: list[list[int]]) -> Tensor:
+    def step(self, parents: list[int], tokens: list[int], fresh: list[list[int]], ahead: int) -> Tensor:
         self._lengths = [self._lengths[parent] + 1 for parent in parents] + [len(sequence) for sequence in fresh]
+        self._spare = min(ahead, GROWTH)
         states = [self._decode(parents, tokens)] if parents else []
         if fresh:
             states.append(self._prefill(len(parents), [np.array(sequence) for sequence in fresh]))
@@ -55,7 +56,7 @@ class TreeDecoder:
             return old
         slots = max(1 << (slots - 1).bit_length(), 0 if old is None else old.shape[1])
         # Zeros, because attention multiplies what lies past a sequence's end by 0, and that must not be NaN.
-        new = self._cache[layer] = like.new_zeros(2, slots, like.shape[1], length + GROWTH, like.shape[3])
+        new = self._cache[layer] = like.new_zeros(2, slots, like.shape[1], length + self._spare, like.shape[3])
         if old is not None:
             new[:, : old.shape[1], :, : old.shape[3]] = old[:, :, :, : new.shape[3]]
         return new
@@ -115,7 +116,7 @@ class PaddedDecoder:
         self._cache: dict[str, Any] = {}
         self._width = 0
 
-    def step(self, parents: list[int], tokens: list[int], fresh: list[list[int]]) -> Tensor:
+    def step(self, parents: list[int], tokens: list[int], fresh: list[list[int]], ahead: int) -> Tensor:
         self._sequences = [[*self._sequences[p], token] for p, token in zip(parents, tokens, strict=True)] + fresh
         if fresh or not self._cache:
             self._cache, self._width = {}, max(map(len, self._sequences))

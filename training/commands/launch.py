@@ -115,7 +115,7 @@ def _drive(private: str, host: str, *arguments: str) -> None:
     """The job's main process."""
     from dataflow.tls import private_scheduler
     from training.cli import main
-    from training.site import dashboard_address
+    from training.connecting import dashboard_address
 
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     dashboard = dashboard_address(load_config(*split_recipe(list(arguments))).cluster)

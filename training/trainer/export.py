@@ -51,6 +51,8 @@ def save_tensors(tensors: dict[str, Tensor], folder: Folder, path: str) -> Stage
     staged = folder.stage(path)
     staged.touch()
     mode = staged.stat().st_mode
+    # ext4 sends a file to the disk at once if it replaces another, and most of these are deleted within seconds.
+    staged.unlink()
     save_file({name: tensor.detach().cpu() for name, tensor in tensors.items()}, staged, metadata={"format": "pt"})
     # safetensors makes its files private, which would lock the rest of a team out of a shared run.
     staged.chmod(mode)
