@@ -13,30 +13,32 @@ VLLM_PYTHON = Path(".venv-vllm/bin/python")
 
 
 def compare(options: Options) -> Iterator[Row]:
-    common = (options.prompts, options.repeats)
-    ours = apart(with_engine, "builtin", *common)[0]
-    yield Row("decode", "tokens/s", ours, "transformers generate", apart(with_transformers, *common)[0], inverse=True)
-    if VLLM_PYTHON.exists():
-        theirs = apart(with_engine, "vllm", *common, python=str(VLLM_PYTHON))[0]
-        yield Row("decode", "tokens/s", ours, "vLLM's CPU build", theirs, inverse=True)
+    """The engines take turns, because a shared host's speed drifts."""
+    ours, plain, vllm = [], [], []
+    for repeat in range(options.repeats):
+        ours.append(apart(with_engine, "builtin", options.prompts, repeat))
+        plain.append(apart(with_transformers, options.prompts, repeat))
+        if VLLM_PYTHON.exists():
+            vllm.append(apart(with_engine, "vllm", options.prompts, repeat, python=str(VLLM_PYTHON)))
+    yield Row("decode", "tokens/s", ours, "transformers generate", plain, inverse=True)
+    if vllm:
+        yield Row("decode", "tokens/s", ours, "vLLM's CPU build", vllm, inverse=True)
 
 
-def _rates(path: str | None, repeats: int, generate: Callable[[list[list[int]], int], int]) -> list[float]:
-    """Each run has prompts of its own, so that no engine finds them cached."""
+def _rate(path: str | None, repeat: int, generate: Callable[[list[list[int]], int], int]) -> float:
+    """The warm-up has a prompt of its own, so that no engine finds the timed ones cached."""
     from rollout.chat import Chat
 
-    chat, rates = Chat.load(MODEL), []
+    chat = Chat.load(MODEL)
     prompts = [chat.encode([{"role": "user", "content": question}]) for question in tasks.word_problems(path)]
     generate(prompts[-1:], 4)
-    for repeat in range(repeats):
-        started = time.perf_counter()
-        count = generate(prompts[repeat * PROMPTS : (repeat + 1) * PROMPTS], TOKENS)
-        rates.append(count / (time.perf_counter() - started))
-        assert count == PROMPTS * SAMPLES * TOKENS
-    return rates
+    started = time.perf_counter()
+    count = generate(prompts[repeat * PROMPTS : (repeat + 1) * PROMPTS], TOKENS)
+    assert count == PROMPTS * SAMPLES * TOKENS
+    return count / (time.perf_counter() - started)
 
 
-def with_engine(name: str, path: str | None, repeats: int) -> list[float]:
+def with_engine(name: str, path: str | None, repeat: int) -> float:
     import torch
 
     from rollout.engines.builtin import BuiltinEngine
@@ -54,12 +56,12 @@ def with_engine(name: str, path: str | None, repeats: int) -> list[float]:
         return sum(len(completion.token_ids) for completion in await asyncio.gather(*requests))
 
     with asyncio.Runner() as runner:
-        rates = _rates(path, repeats, lambda *arguments: runner.run(generate(*arguments)))
+        rate = _rate(path, repeat, lambda *arguments: runner.run(generate(*arguments)))
         runner.run(engine.close())
-    return rates
+    return rate
 
 
-def with_transformers(path: str | None, repeats: int) -> list[float]:
+def with_transformers(path: str | None, repeat: int) -> float:
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -72,4 +74,4 @@ def with_transformers(path: str | None, repeats: int) -> list[float]:
         limits = {"min_new_tokens": tokens, "max_new_tokens": tokens, "num_return_sequences": SAMPLES}
         return model.generate(ids, attention_mask=mask, do_sample=True, top_k=0, **limits)[:, width:].numel()
 
-    return _rates(path, repeats, generate)
+    return _rate(path, repeat, generate)

@@ -19,7 +19,7 @@ def compare(options: Options) -> Iterator[Row]:
     if not torch.cuda.is_available():
         yield Row("trainer on a GPU", "s", [])
         return
-    ours, theirs, flops = apart(measure, str(options.scratch), options.repeats, SHAPE, SIZES, ["0"])[0]
+    ours, theirs, flops = apart(measure, str(options.scratch), options.repeats, SHAPE, SIZES, ["0"])
     yield Row(f"trainer on {torch.cuda.get_device_name()}", "s", ours, "padded rows", theirs)
     yield Row("its share of an H100's arithmetic", "%", [100 * flops / seconds / H100_FLOPS for seconds in ours])
 

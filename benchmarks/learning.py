@@ -29,7 +29,7 @@ def rollouts(options: Options) -> Iterator[Row]:
 
     def run(name: str, seed: int) -> tuple[float, float]:
         core = cores.get()
-        accuracy, drawn = apart(learn, f"{options.scratch}/{core}", core, seed, VARIANTS[name])[0]
+        accuracy, drawn = apart(learn, f"{options.scratch}/{core}", core, seed, VARIANTS[name])
         cores.put(core)
         print(f"{name}, seed {seed}, every {EVERY} steps:", *(f"{value:.0%}" for value in accuracy), flush=True)
         return next((n for n, value in zip(drawn, accuracy, strict=True) if value >= 0.9), math.inf), accuracy[-1]

@@ -58,17 +58,31 @@ class Row:
         return f"{middle} {self.unit}".strip() + (f" ({least} to {most})" if len(values) > 1 else "")
 
 
-def apart(function: Callable[..., Any], *arguments: Any, python: str = sys.executable) -> tuple[Any, float]:
-    """What `function` returns in a new process, and the peak memory in GiB: PSS, summed over all its processes."""
+def apart(
+    function: Callable[..., Any],
+    *arguments: Any,
+    python: str = sys.executable,
+    wait: Callable[[psutil.Popen], object] = lambda process: process.wait(),
+) -> Any:
+    """What `function` returns in a new process."""
     with tempfile.NamedTemporaryFile("r") as answer, tempfile.TemporaryFile("w+", errors="replace") as output:
         call = [python, "-c", _CALL, function.__module__, function.__name__, json.dumps(arguments), answer.name]
-        process, peak = psutil.Popen(call, stdout=output, stderr=subprocess.STDOUT), 0
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                peak = max(peak, sum(p.memory_full_info().pss for p in (process, *process.children(recursive=True))))
-            # Reading PSS walks the page tables, so doing it more often would slow what is being timed.
-            time.sleep(1)
+        wait(process := psutil.Popen(call, stdout=output, stderr=subprocess.STDOUT))
         if process.returncode:
             output.seek(0)
             raise SystemExit(f"{function.__name__} failed:\n{output.read()[-4000:]}")
-        return json.load(answer), peak / 2**30
+        return json.load(answer)
+
+
+def weighed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
+    """As `apart`, and the peak memory in GiB: PSS, summed over all its processes."""
+    sizes = [0]
+
+    def watch(process: psutil.Popen) -> None:
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                sizes.append(sum(p.memory_full_info().pss for p in (process, *process.children(recursive=True))))
+            # Reading PSS walks the page tables, so doing it more often would slow what is being timed.
+            time.sleep(1)
+
+    return apart(function, *arguments, wait=watch), max(sizes) / 2**30

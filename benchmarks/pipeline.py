@@ -42,7 +42,7 @@ def asynchronous(options: Options) -> Iterator[Row]:
             [pool.submit(apart, long_tailed, str(options.scratch), staleness, n) for n in range(options.repeats)]
             for staleness in (4, 0)
         )
-    times = [[run.result()[0] for run in runs] for runs in (ours, theirs)]
+    times = [[run.result() for run in runs] for runs in (ours, theirs)]
     yield Row("30 steps at max_staleness=4 (sleeping)", "s", times[0], "max_staleness=0", times[1])
 
 
@@ -54,7 +54,7 @@ def long_tailed(scratch: str, staleness: int, seed: int) -> float:
 
 def overhead(options: Options) -> Iterator[Row]:
     tiny_model(options.scratch)
-    runs = [apart(tiny_steps, str(options.scratch), repeat)[0] for repeat in range(options.repeats)]
+    runs = [apart(tiny_steps, str(options.scratch), repeat) for repeat in range(options.repeats)]
     for name in runs[0]:
         early, late = zip(*(run[name] for run in runs), strict=True)
         yield Row(f"{name} at step {TINY_STEPS:,}", "ms", late, "at step 10", early, inverse=True)
@@ -74,9 +74,7 @@ def tiny_steps(scratch: str, repeat: int) -> dict[str, tuple[float, float]]:
 
 def driver(options: Options) -> Iterator[Row]:
     tiny_model(options.scratch)
-    rates, costs = zip(
-        *(apart(many_generators, str(options.scratch), n)[0] for n in range(options.repeats)), strict=True
-    )
+    rates, costs = zip(*(apart(many_generators, str(options.scratch), n) for n in range(options.repeats)), strict=True)
     possible = IN_FLIGHT / sleepers.MEAN_SECONDS
     yield Row("64 generators, 4,096 episodes in flight (sleeping)", "episodes/s", rates, "no delay", [possible], True)
     yield Row("processor time of driver and scheduler, for each group", "ms", costs)

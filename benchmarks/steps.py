@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import tasks
-from benchmarks.measure import MODEL, Options, Row, apart
+from benchmarks.measure import MODEL, Options, Row, apart, weighed
 
 GROUP, LR = 8, 1e-6
 
@@ -35,10 +35,10 @@ def _compare(
     ours, theirs, plain = [], [], []
     for repeat in range(options.repeats):
         common = (str(path), str(options.scratch / f"run{repeat}"), steps, groups, new_tokens)
-        ours.append(apart(with_rollbook, *common))
-        theirs.append(apart(with_trl, *common, micro_batch))
+        ours.append(weighed(with_rollbook, *common))
+        theirs.append(weighed(with_trl, *common, micro_batch))
         if name == "short":
-            plain.append(apart(write_and_read, str(options.scratch / "weights"))[0])
+            plain.append(apart(write_and_read, str(options.scratch / "weights")))
     yield Row(f"{name} step", "s", [times["step"] for times, _ in ours], "TRL", [seconds for seconds, _ in theirs])
     yield Row(
         f"{name} peak memory", "GiB", [peak for _, peak in ours], "TRL", [peak for _, peak in theirs], inverse=True

@@ -14,7 +14,7 @@ def scale(options: Options) -> Iterator[Row]:
     for commits, path in paths.items():
         apart(build, path, commits)
     for what in ("open_run", "256 random rows", "prompts()", "show"):
-        whole, tenth = ([apart(timed, path, what)[0] for _ in range(options.repeats)] for path in paths.values())
+        whole, tenth = ([apart(timed, path, what) for _ in range(options.repeats)] for path in paths.values())
         yield Row(f"1M rows: {what}", "s", [s for s, _ in whole], "a tenth", [s for s, _ in tenth], inverse=True)
         if what in ("prompts()", "show"):
             yield Row(
