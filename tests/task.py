@@ -89,3 +89,10 @@ async def slow_when_held_out(prompt, env, start):
     await trajectory.generate()
     await asyncio.sleep(0.7 * (prompt.dataset == "eval"))
     return trajectory
+
+
+async def slow(prompt, env, start):
+    trajectory = start(prompt.messages)
+    await trajectory.generate()
+    await asyncio.sleep(0.3)
+    return trajectory

@@ -247,3 +247,12 @@ def test_builtin_computes_each_distinct_prompt_token_once(run, tmp_path):
     engine._model.get_input_embeddings().register_forward_hook(lambda _, ids, out: computed.append(ids[0].numel()))
     run(together(engine, PROMPTS[:3] * 8, max_new_tokens=2, temperature=0))
     assert computed == [6, 2]
+
+
+@pytest.mark.parametrize(("new_tokens", "room"), [(1, 5), (4, 8), (66, 5 + 64 + 1)])
+def test_builtins_cache_has_no_room_that_could_never_be_used(run, tmp_path, new_tokens, room):
+    engine, sizes = build("builtin", tiny.save(tmp_path)), []
+    head = engine._model.get_output_embeddings()
+    head.register_forward_hook(lambda *_: sizes.append(engine._decoder._cache[0].shape[3]))
+    run(together(engine, PROMPTS[:1], max_new_tokens=new_tokens))
+    assert (len(sizes), sizes[-1]) == (new_tokens, room)

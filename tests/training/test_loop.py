@@ -35,6 +35,13 @@ def test_a_finished_run_opens_with_plain_tools(plain_run):
     assert (plain_run.status, plain_run.step, plain_run.verify()) == ("finished", 3, [])
 
 
+def test_weights_are_as_open_to_a_team_as_any_new_file(plain_run, tmp_path):
+    (tmp_path / "new").touch()
+    assert {path.stat().st_mode for path in Path(plain_run.path).rglob("*.safetensors")} == {
+        (tmp_path / "new").stat().st_mode
+    }
+
+
 def test_metrics_describe_the_stored_rows(plain_run):
     rows = table(plain_run.trajectories("split == 'train'")).merge(table(plain_run.ledger()), on="trajectory_id")
     metrics = plain_run.metrics().set_index("step")

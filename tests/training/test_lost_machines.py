@@ -14,7 +14,7 @@ import training
 from dataflow.placement import GENERATOR, TRAINER, Spec
 from dataflow.processes import Processes
 from tests.programs import gone, running
-from tests.runs import distance, history, table, until
+from tests.runs import TASK, distance, history, table, until
 
 
 @pytest.fixture
@@ -57,6 +57,25 @@ def test_a_run_shrinks_grows_and_ends_in_time_when_nothing_is_left(site, setting
     assert history(job.run).outcomes[1].execution.ranks == 2
     # Neither the rank that rolled forward nor the newcomer ever had other weights than the other side.
     assert job.run.metrics().logprob_gap_max.max() < 1e-4
+
+
+def test_a_new_generator_lets_more_episodes_run_at_once(site, settings, tmp_path):
+    _, client, add = site
+    add("t0", TRAINER), add("g0", GENERATOR)
+    client.wait_for_workers(2, timeout=120)
+    unset = [setting for setting in settings if ".workers=" not in setting]
+    one_group_each = ("rollout.max_concurrent=4", "rollout.max_staleness=3", f"rollout.agent={TASK}:slow")
+    job = training.start(None, *unset, *one_group_each, f"run.dir={tmp_path}/run", "run.steps=9999", client=client)
+
+    def overlapping():
+        begun = table(job.run.trajectories()).groupby("group_id").started_at.min().sort_values()
+        return (begun.diff().dt.total_seconds() < 0.3).any()
+
+    until(lambda: job.run.step >= 3)
+    assert not overlapping()
+    add("g1", GENERATOR)
+    until(overlapping)
+    job.stop()
 
 
 def test_a_killed_scheduler_ends_the_run_and_its_workers_and_it_resumes(site, settings, train, tmp_path):
