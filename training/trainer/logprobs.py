@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rollout import attention
 from rollout.forest import Forest
+from training.trainer.products import add_product, product
 
 # How many logits exist at once, and how many are kept for the backward pass in place of computing them again.
 CHUNK = {"cpu": 1 << 23, "cuda": 1 << 28}
@@ -100,15 +101,15 @@ class _Head(torch.autograd.Function):
             d_logits = distribution.exp_().mul_(factor)
             d_logits.view(-1).index_add_(0, places, d_logprobs[picks])
             d_logits, scale = d_logits.to(states.dtype), temperature[chunk, None]
-            d_states[chunk] = d_logits @ weight / scale
+            d_states[chunk] = product(d_logits, weight) / scale
             if ctx.needs_input_grad[1]:
                 scaled = (states[chunk] / scale).to(states.dtype)
-                d_weight = d_logits.T @ scaled if d_weight is None else d_weight.addmm_(d_logits.T, scaled)
+                d_weight = add_product(torch.zeros_like(weight) if d_weight is None else d_weight, d_logits.T, scaled)
         return d_states, d_weight if accumulated is None else None, None, None, None
 
 
 def _distribution(states: Tensor, weight: Tensor, temperature: Tensor) -> Tensor:
-    return (states @ weight.T).float().div_(temperature[:, None]).log_softmax(-1)
+    return product(states, weight.T).float().div_(temperature[:, None]).log_softmax(-1)
 
 
 def _chunks(states: Tensor, weight: Tensor, source: Tensor, targets: Tensor) -> list[tuple[slice, Tensor, Tensor]]:

@@ -1,0 +1,56 @@
+"""The trainer's matrix products. Where oneDNN can take them it does: torch's default ignores an AMD CPU's AVX-512."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rollout.loading import suits_onednn
+
+# How many elements of a product exist at once, when it is only to be added to something.
+PIECE = 1 << 20
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, outside autograd."""
+    # oneDNN refuses an empty sum, such as the gradient of an expert that no token chose.
+    if not (left.numel() and suits_onednn(left.device, left.dtype)):
+        return left @ right
+    return torch.ops.mkldnn._linear_pointwise.default(left, right.T, None, "none", [], "")
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """`total += left @ right`, with no second tensor of that size."""
+    if not suits_onednn(left.device, left.dtype):
+        return total.addmm_(left, right)
+    rows = max(1, PIECE // total.shape[1])
+    for piece, part in zip(total.split(rows), left.split(rows), strict=True):
+        piece += product(part, right)
+    return total
+
+
+def use_in_linear_layers(model: nn.Module) -> None:
+    for layer in model.modules():
+        if type(layer) is nn.Linear:
+            layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+
+
+def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    outputs = _Linear.apply(inputs, layer.weight)
+    return outputs if layer.bias is None else outputs + layer.bias
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+        # Under an adapter the weight is frozen, and its inputs need not be kept.
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
+        return product(inputs, weight.T)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        (inputs, weight), (d_outputs,) = ctx.saved_tensors, gradients
+        d_inputs = product(d_outputs, weight) if ctx.needs_input_grad[0] else None
+        d_weight = None if inputs is None else product(d_outputs.flatten(0, -2).T, inputs.flatten(0, -2))
+        return d_inputs, d_weight
