@@ -25,7 +25,8 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
     if not suits_onednn(left.device, left.dtype):
         return total.addmm_(left, right)
     rows = max(1, PIECE // total.shape[1])
-    for piece, part in zip(total.split(rows), left.split(rows), strict=True):
+    # torch copies a whole transposed matrix in blocks, and a slice of one several times more slowly.
+    for piece, part in zip(total.split(rows), left.contiguous().split(rows), strict=True):
         piece += product(part, right)
     return total
 
