@@ -19,10 +19,6 @@ def device_for(gpus: tuple[str, ...]) -> torch.device:
     return torch.device("cuda", 0) if gpus else torch.device("cpu")
 
 
-def suits_onednn(device: torch.device, dtype: torch.dtype) -> bool:
-    return device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available()
-
-
 def compute_dtype(name: str, device: torch.device) -> torch.dtype:
     return getattr(torch, name) if name != "auto" else torch.bfloat16 if device.type == "cuda" else torch.float32
 

@@ -13,11 +13,12 @@ import psutil
 import torch
 from torch import Tensor
 
+from rollout import onednn
 from rollout.attention import why_no_tree
 from rollout.engines.config import EngineSetup
 from rollout.engines.decoders import Decoder, PaddedDecoder, TreeDecoder
 from rollout.engines.weights import Weights
-from rollout.loading import compute_dtype, device_for, load_model, suits_onednn
+from rollout.loading import compute_dtype, device_for, load_model
 from rollout.records import Completion, Sampling
 
 
@@ -41,7 +42,7 @@ class BuiltinEngine:
         self._model = model = load_model(setup.folder, dtype).to(device)
         tree = why_no_tree(model.config) is None
         self._decoder: Decoder = (TreeDecoder if tree else PaddedDecoder)(model, device)
-        self._weights = Weights(model, pack=tree and suits_onednn(device, dtype))
+        self._weights = Weights(model, pack=tree and onednn.suits(device, dtype))
         self._max_batch, self._max_tokens = setup.config.max_batch, _cache_tokens(model, setup, dtype)
         self._version = 0
         self._waiting: deque[Request] = deque()

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
+from rollout import onednn
 from rollout.engines.config import ADAPTER
 
 # Layers that every model with trees calls in this order, on one input.
@@ -20,7 +21,7 @@ TOGETHER = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 class Packed:
-    """Linear layers as one matrix in oneDNN's own layout, which is about twice as quick at a decoding batch's size."""
+    """Linear layers that have one input, as one packed matrix."""
 
     def __init__(self, names: list[str], weights: Sequence[Tensor]) -> None:
         self.names, self._sizes = names, [len(weight) for weight in weights]
@@ -29,14 +30,14 @@ class Packed:
 
     def load(self, *weights: Tensor) -> None:
         # Freed first, so that the new one takes its place.
-        self._matrix = None
+        self._matrix = torch.empty(0)
         joined = torch.cat(weights) if len(weights) > 1 else weights[0]
-        self._matrix = torch.ops.mkldnn._reorder_linear_weight(joined.float(), 32)
+        self._matrix = onednn.packed(joined.float())
 
     def forward(self, index: int, bias: Tensor | None, x: Tensor) -> Tensor:
         """The output of one of the layers. The first computes them all."""
         if not index:
-            joined = torch.ops.mkldnn._linear_pointwise.default(x, self._matrix, None, "none", [], "")
+            joined = onednn.linear(x, self._matrix)
             self._outputs = list(joined.split_with_sizes(self._sizes, -1)) if len(self._sizes) > 1 else [joined]
         output = self._outputs.pop(0)
         return output if bias is None else output + bias

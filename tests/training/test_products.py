@@ -1,6 +1,8 @@
 """The trainer's matrix products, against torch's own."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -33,3 +35,18 @@ def test_a_linear_layer_keeps_its_outputs_and_gradients(rows, bias, frozen):
         return outputs, [torch.autograd.grad(loss, trained, retain_graph=True) for loss in losses]
 
     torch.testing.assert_close(results(ours), results(plain))
+
+
+MANY_SHAPES = """
+import psutil, torch
+from training.trainer.products import product
+for rows in range(1, 1000):
+    product(torch.ones(rows, 64), torch.ones(64, 64))
+    if rows in (200, 999):
+        print(psutil.Process().memory_info().rss >> 20)
+"""
+
+
+def test_memory_does_not_grow_with_the_number_of_shapes():
+    early, late = map(int, subprocess.check_output([sys.executable, "-c", MANY_SHAPES]).split())
+    assert late - early < 40

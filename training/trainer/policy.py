@@ -12,8 +12,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
-from rollout import attention
-from rollout.loading import compute_dtype, load_model, suits_onednn
+from rollout import attention, onednn
+from rollout.loading import compute_dtype, load_model
 from rollout.records import derive_seed
 from training.trainer import products
 from training.trainer.logprobs import Sequence, over_padded_rows, over_tree
@@ -29,7 +29,7 @@ class Policy:
         self.module = module = load_model(folder, "auto")
         self.why_no_tree = attention.why_no_tree(module.config)
         self.lora = _add_lora(module, setup) if setup.lora_rank else None
-        if suits_onednn(device, self.dtype):
+        if onednn.suits(device, self.dtype):
             products.use_in_linear_layers(module)
         on_gpu = device.type == "cuda"
         options: dict[str, Any] = {"mesh": mesh}

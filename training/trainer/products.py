@@ -1,4 +1,4 @@
-"""The trainer's matrix products. Where oneDNN can take them it does: torch's default ignores an AMD CPU's AVX-512."""
+"""The trainer's matrix products, forward and backward: by oneDNN where it suits, and otherwise by torch."""
 
 from functools import partial
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rollout.loading import suits_onednn
+from rollout import onednn
 
 # How many elements of a product exist at once, when it is only to be added to something.
 PIECE = 1 << 20
@@ -15,14 +15,14 @@ PIECE = 1 << 20
 def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, outside autograd."""
     # oneDNN refuses an empty sum, such as the gradient of an expert that no token chose.
-    if not (left.numel() and suits_onednn(left.device, left.dtype)):
+    if not (left.numel() and onednn.suits(left.device, left.dtype)):
         return left @ right
-    return torch.ops.mkldnn._linear_pointwise.default(left, right.T, None, "none", [], "")
+    return onednn.linear(left, right.T)
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """`total += left @ right`, with no second tensor of that size."""
-    if not suits_onednn(left.device, left.dtype):
+    if not onednn.suits(left.device, left.dtype):
         return total.addmm_(left, right)
     rows = max(1, PIECE // total.shape[1])
     # torch copies a whole transposed matrix in blocks, and a slice of one several times more slowly.

@@ -1,0 +1,25 @@
+"""Linear maps by oneDNN, for float32 on a CPU. torch's default is slower at small batches, and on AMD's AVX-512."""
+
+import os
+
+import torch
+from torch import Tensor
+
+# A kernel is compiled for each shape, and every micro-batch has new ones. oneDNN and torch would each keep 1,024 of
+# them, in half a gigabyte. These limits are read at the first product.
+for _limit in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_limit, "64")
+
+
+def suits(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available()
+
+
+def packed(weight: Tensor) -> Tensor:
+    """`weight` in oneDNN's own layout, which is about twice as quick at a decoding batch's size."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, 32)
+
+
+def linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    """`inputs @ weight.T`, outside autograd. `weight` may be packed."""
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, None, "none", [], "")
