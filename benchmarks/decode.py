@@ -3,23 +3,27 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from benchmarks import tasks
 from benchmarks.measure import MODEL, Options, Row, apart
+from dataflow.processes import ON_A_CPU
 
 PROMPTS, SAMPLES, TOKENS = 4, 8, 64
 VLLM_PYTHON = Path(".venv-vllm/bin/python")
 
 
 def compare(options: Options) -> Iterator[Row]:
-    """The engines take turns, because a shared host's speed drifts."""
+    """The engines take turns, because a shared host's speed drifts. Each has a worker's settings for malloc."""
+    run = partial(apart, environment=ON_A_CPU)
     ours, plain, vllm = [], [], []
     for repeat in range(options.repeats):
-        ours.append(apart(with_engine, "builtin", options.prompts, repeat))
-        plain.append(apart(with_transformers, options.prompts, repeat))
+        ours.append(run(with_engine, "builtin", options.prompts, repeat))
+        plain.append(run(with_transformers, options.prompts, repeat))
         if VLLM_PYTHON.exists():
-            vllm.append(apart(with_engine, "vllm", options.prompts, repeat, python=str(VLLM_PYTHON)))
+            vllm.append(run(with_engine, "vllm", options.prompts, repeat, python=str(VLLM_PYTHON)))
     yield Row("decode", "tokens/s", ours, "transformers generate", plain, inverse=True)
     if vllm:
         yield Row("decode", "tokens/s", ours, "vLLM's CPU build", vllm, inverse=True)
@@ -48,7 +52,9 @@ def with_engine(name: str, path: str | None, repeat: int) -> float:
     from storage.models import model_folder
 
     setup = EngineSetup(EngineConfig(), str(model_folder(MODEL)), threads=torch.get_num_threads())
-    engine = BuiltinEngine(setup) if name == "builtin" else VllmEngine(setup)
+    # As a worker does, on a thread that ends: an idle pool of OpenMP threads would slow the engine's own.
+    with ThreadPoolExecutor(1) as pool:
+        engine = pool.submit(lambda: BuiltinEngine(setup) if name == "builtin" else VllmEngine(setup)).result()
 
     async def generate(prompts: list[list[int]], tokens: int) -> int:
         repeated = [prompt for prompt in prompts for _ in range(SAMPLES)]

@@ -1,6 +1,7 @@
 """What every benchmark shares: its options, its rows, and running a function in a process of its own."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -62,12 +63,14 @@ def apart(
     function: Callable[..., Any],
     *arguments: Any,
     python: str = sys.executable,
+    environment: dict[str, str] | None = None,
     wait: Callable[[psutil.Popen], object] = lambda process: process.wait(),
 ) -> Any:
     """What `function` returns in a new process."""
     with tempfile.NamedTemporaryFile("r") as answer, tempfile.TemporaryFile("w+", errors="replace") as output:
         call = [python, "-c", _CALL, function.__module__, function.__name__, json.dumps(arguments), answer.name]
-        wait(process := psutil.Popen(call, stdout=output, stderr=subprocess.STDOUT))
+        variables = os.environ | (environment or {})
+        wait(process := psutil.Popen(call, env=variables, stdout=output, stderr=subprocess.STDOUT))
         if process.returncode:
             output.seek(0)
             raise SystemExit(f"{function.__name__} failed:\n{output.read()[-4000:]}")

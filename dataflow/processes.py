@@ -22,7 +22,7 @@ _ENVIRONMENT["PYTHONUNBUFFERED"] = "1"
 # For a CPU's tensors: one heap, in huge pages, that is never given back. Faulting pages in again was a third of a
 # step. With its caches of small blocks on, glibc cannot merge what aligned allocations leave, and the heap grows.
 _MALLOC = ("arena_max=1", "mmap_max=0", f"trim_threshold={1 << 40}", "hugetlb=1", "tcache_count=0", "mxfast=0")
-_ON_A_CPU = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{setting}" for setting in _MALLOC)}
+ON_A_CPU = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{setting}" for setting in _MALLOC)}
 
 
 class Processes:
@@ -78,7 +78,7 @@ class Processes:
 
     def _start(self, spec: Spec) -> subprocess.Popen[str]:
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-        defaults = _ENVIRONMENT | ({} if spec.gpus else _ON_A_CPU)
+        defaults = _ENVIRONMENT | ({} if spec.gpus else ON_A_CPU)
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "dataflow.worker", spec.name],
             env=defaults | os.environ | {"PYTHONPATH": path, devices.VARIABLE: ",".join(spec.gpus)},
