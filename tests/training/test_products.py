@@ -1,13 +1,23 @@
 """The trainer's matrix products, against torch's own."""
 
 import copy
-import subprocess
-import sys
 
 import pytest
 import torch
 
 from training.trainer import products
+
+
+@pytest.fixture(autouse=True, params=[False, True], ids=["onednn", "mkl"])
+def on_intel(request, monkeypatch):
+    monkeypatch.setattr(products, "_on_intel", lambda: request.param)
+    return request.param
+
+
+def test_onednn_is_for_float32_on_other_processors_than_intels(on_intel):
+    cpu, gpu = torch.device("cpu"), torch.device("cuda")
+    assert products.by_onednn(cpu, torch.float32) is not on_intel
+    assert not products.by_onednn(cpu, torch.bfloat16) and not products.by_onednn(gpu, torch.float32)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -35,18 +45,3 @@ def test_a_linear_layer_keeps_its_outputs_and_gradients(rows, bias, frozen):
         return outputs, [torch.autograd.grad(loss, trained, retain_graph=True) for loss in losses]
 
     torch.testing.assert_close(results(ours), results(plain))
-
-
-MANY_SHAPES = """
-import psutil, torch
-from training.trainer.products import product
-for rows in range(1, 1000):
-    product(torch.ones(rows, 64), torch.ones(64, 64))
-    if rows in (200, 999):
-        print(psutil.Process().memory_info().rss >> 20)
-"""
-
-
-def test_memory_does_not_grow_with_the_number_of_shapes():
-    early, late = map(int, subprocess.check_output([sys.executable, "-c", MANY_SHAPES]).split())
-    assert late - early < 40

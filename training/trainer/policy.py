@@ -12,7 +12,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
-from rollout import attention, onednn
+from rollout import attention
 from rollout.loading import compute_dtype, load_model
 from rollout.records import derive_seed
 from training.trainer import products
@@ -29,7 +29,7 @@ class Policy:
         self.module = module = load_model(folder, "auto")
         self.why_no_tree = attention.why_no_tree(module.config)
         self.lora = _add_lora(module, setup) if setup.lora_rank else None
-        if onednn.suits(device, self.dtype):
+        if products.by_onednn(device, self.dtype):
             products.use_in_linear_layers(module)
         on_gpu = device.type == "cuda"
         options: dict[str, Any] = {"mesh": mesh}

@@ -1,6 +1,7 @@
-"""The trainer's matrix products, forward and backward: by oneDNN where it suits, and otherwise by torch."""
+"""The trainer's matrix products, forward and backward: by oneDNN where that is quicker, and otherwise by torch."""
 
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,17 +13,27 @@ from rollout import onednn
 PIECE = 1 << 20
 
 
+def by_onednn(device: torch.device, dtype: torch.dtype) -> bool:
+    """torch's default library, MKL, is the quicker on Intel's processors, and keeps its best kernels for them."""
+    return onednn.suits(device, dtype) and not _on_intel()
+
+
+@cache
+def _on_intel() -> bool:
+    return b"GenuineIntel" in Path("/proc/cpuinfo").read_bytes()
+
+
 def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right`, outside autograd."""
     # oneDNN refuses an empty sum, such as the gradient of an expert that no token chose.
-    if not (left.numel() and onednn.suits(left.device, left.dtype)):
+    if not (left.numel() and by_onednn(left.device, left.dtype)):
         return left @ right
     return onednn.linear(left, right.T)
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """`total += left @ right`, with no second tensor of that size."""
-    if not onednn.suits(left.device, left.dtype):
+    if not by_onednn(left.device, left.dtype):
         return total.addmm_(left, right)
     rows = max(1, PIECE // total.shape[1])
     # torch copies a whole transposed matrix in blocks, and a slice of one several times more slowly.
