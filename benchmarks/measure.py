@@ -89,3 +89,9 @@ def weighed(function: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:
             time.sleep(1)
 
     return apart(function, *arguments, wait=watch), max(sizes) / 2**30
+
+
+def peak_memory() -> float:
+    """The most that this process has had resident, in GB. `getrusage` would count its parent's peak too."""
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status["VmHWM"].split()[0]) * 1024 / 1e9

@@ -4,7 +4,7 @@ import random
 import time
 from collections.abc import Iterator
 
-from benchmarks.measure import Options, Row, apart
+from benchmarks.measure import Options, Row, apart, peak_memory
 
 ROWS, TOKENS = 200, 256
 
@@ -61,8 +61,6 @@ def build(path: str, commits: int) -> None:
 
 def timed(path: str, what: str) -> tuple[float, float]:
     """Seconds, after imports and with the files in the page cache, and the process's peak memory in GB."""
-    import resource
-
     from storage import prompts, tables  # noqa: F401
     from storage.run import open_run
     from training.cli import execute
@@ -78,4 +76,4 @@ def timed(path: str, what: str) -> tuple[float, float]:
     elif what == "show":
         started = time.perf_counter()
         assert execute(["show", path]) == 0
-    return time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
+    return time.perf_counter() - started, peak_memory()

@@ -1,8 +1,8 @@
-"""The chaos run in short, and the GPU benchmark's code at a size that a CPU can run."""
+"""The chaos run in short, the measure of memory, and the GPU benchmark's code at a size that a CPU can run."""
 
 import pytest
 
-from benchmarks import chaos, gpu
+from benchmarks import chaos, gpu, measure
 
 
 @pytest.mark.timeout(600)
@@ -21,3 +21,8 @@ def test_the_gpu_benchmark_runs(tmp_path):
     assert (len(ours), len(theirs)) == (2, 2)
     # 1,600 weights meet 8 nodes, the head's 1,024 meet 4, and attention has 28 pairs of 16 numbers, twice.
     assert flops == 6 * (1600 * 8 + 1024 * 4 + 28 * 16 * 2)
+
+
+def test_a_process_peak_memory_leaves_out_its_parents():
+    held = b"x" * 200_000_000
+    assert measure.apart(measure.peak_memory) < 0.1 < len(held) / 1e9 < measure.peak_memory()
