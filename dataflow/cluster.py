@@ -26,6 +26,7 @@ from dataflow.placement import ROLES, Spec, Worker, claim_gpus
 from dataflow.processes import QUIET, Processes
 
 POLL_SECONDS = 0.5
+RELEASED_TOGETHER = 4
 
 
 class _Silence:
@@ -62,7 +63,7 @@ class Cluster:
         self._known: dict[str, Worker] = {}
         self._fates: dict[str, asyncio.Future[str]] = {}
         self._scheduler_lost = False
-        # Released together at each poll: one by one, each release would hold up the call that follows it.
+        # Released a few together, or at the next poll: one by one, each release would hold up the call that follows it.
         self._answered: list[Any] = []
         self._stack.callback(self.run(self._watch()).cancel)
 
@@ -142,6 +143,8 @@ class Cluster:
             if answer.done() and not answer.cancelled() and not answer.exception():
                 if keep is None:
                     self._answered.append(future)
+                    if len(self._answered) >= RELEASED_TOGETHER:
+                        self._answered.clear()
                 result, failure = pickle.loads(report) if (report := answer.result()) else (None, None)
                 if failure is None:
                     return result

@@ -164,12 +164,16 @@ def test_a_resume_with_less_staleness_reuses_what_is_stored_and_young_enough(sta
 def test_memory_and_tasks_stay_flat_and_a_late_resume_keeps_the_staleness_budget(start, train, client, tmp_path):
     small = (f"run.dir={tmp_path}", "rollout.max_new_tokens=1", "rollout.group_size=2", "train.prompts_per_step=1")
     job, marks = start(*small, "run.steps=500"), []
+    until(lambda: job._session.progress.step)
+
+    def reached(step):
+        assert client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)) < 10
+        return job._session.progress.step >= step
+
     for step in (100, 490):
-        until(lambda: job._session.progress.step >= step, 600)  # noqa: B023
+        until(lambda: reached(step), 600)  # noqa: B023
         processes = [os.getpid(), *pids(client, "generator"), *pids(client, "trainer")]
-        tasks = client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
         marks.append([psutil.Process(pid).memory_info().rss >> 20 for pid in processes])
-        assert tasks < 10
     job.wait(show=False)
     assert max(late - early for early, late in zip(*marks)) < 30
     run = train(*small, "run.steps=512", "rollout.max_staleness=2")
