@@ -15,7 +15,7 @@ test-notebooks: .venv/.test
 
 test-vllm:
 	.ci/vllm-environment
-	.ci/vllm-test tests/rollout/test_engines.py tests/rollout/test_vllm.py tests/training/test_on_vllm.py -k vllm $(ARGS)
+	.ci/vllm-test tests/rollout/engines/test_engines.py tests/rollout/engines/test_vllm.py tests/training/test_on_vllm.py -k vllm $(ARGS)
 
 lint: .venv/.lint
 	$(BIN)/ruff check

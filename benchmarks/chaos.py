@@ -21,10 +21,10 @@ from benchmarks.measure import Options, Row
 from benchmarks.pipeline import tiny_model
 from storage.folder import Folder
 from storage.history import History, read_record
-from training import reproducing
+from training.config.loading import load_config
+from training.derived import reproducing
 from training.driver import prepare
 from training.job import Job
-from training.settings import load_config
 
 FAULTS = 100
 ROLES = ("generator", "generator", "trainer", "trainer", "driver")

@@ -31,7 +31,7 @@ def compare(options: Options) -> Iterator[Row]:
 
 def _rate(path: str | None, repeat: int, generate: Callable[[list[list[int]], int], int]) -> float:
     """The warm-up has a prompt of its own, so that no engine finds the timed ones cached."""
-    from rollout.chat import Chat
+    from rollout.chat.template import Chat
 
     chat = Chat.load(MODEL)
     prompts = [chat.encode([{"role": "user", "content": question}]) for question in tasks.word_problems(path)]

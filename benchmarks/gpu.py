@@ -36,7 +36,7 @@ def measure(
     from storage.events import Execution
     from storage.folder import Folder
     from storage.plan import Plan, PlannedRow, Update
-    from training.config import TensorsConfig, TrainConfig
+    from training.config.keys import TensorsConfig, TrainConfig
     from training.trainer.messages import MICRO_BATCH_TOKENS, PolicySetup
     from training.trainer.rank import Rank
 

@@ -18,9 +18,9 @@ TINY_STEPS = 2000
 
 
 def _train(scratch: str, name: str, overrides: list[str], classes: tuple[type, type], client: Any = None) -> Any:
+    from training.config.loading import load_config
     from training.driver import Workers, prepare
     from training.job import Job
-    from training.settings import load_config
 
     common = [f"model.name={scratch}/model", f"run.dir={scratch}/{name}", f"data.train={tasks.__file__}:numbered"]
     config = load_config(None, *common, f"reward.functions={tasks.__file__}:varied", *overrides)
@@ -84,7 +84,7 @@ def many_generators(scratch: str, repeat: int) -> tuple[float, float]:
     """Episodes begun a second once the first wave has ended, and this process's milliseconds for each group."""
     from distributed import Client, LocalCluster
 
-    from rollout.chat import Chat
+    from rollout.chat.template import Chat
 
     options = {
         "n_workers": 0,

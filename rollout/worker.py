@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from rollout.agents.config import AgentConfig
 from rollout.agents.episodes import Episodes
-from rollout.chat import Chat
+from rollout.chat.template import Chat
 from rollout.code import Code
 from rollout.engines import LOADING, Generator
 from rollout.engines.config import EngineConfig, EngineSetup
@@ -20,7 +20,8 @@ from rollout.records import Prompt, Rollout, Sampling, Score, derive_seed
 from rollout.rewards.config import RewardConfig
 from rollout.rewards.scorer import Scorer
 from rollout.rows import Episode, sample_of, to_rows
-from storage import dumping, tables
+from storage import tables
+from storage.dumps import recorder
 from storage.errors import InputError
 from storage.events import Missing, Part
 from storage.folder import Folder
@@ -88,7 +89,7 @@ class Written:
 def _file_dumps_under(batch: Batch, draw: Draw, *sample: int) -> None:
     """Name this task's dumps by its place in the data, which scheduling cannot change."""
     dataset = [] if batch.split == "train" else [draw.prompt.dataset]
-    dumping.use(dumping.current()._replace(rank=".".join(map(str, [*dataset, draw.position, *sample]))))
+    recorder.use(recorder.current()._replace(rank=".".join(map(str, [*dataset, draw.position, *sample]))))
 
 
 class RolloutWorker:
@@ -97,7 +98,7 @@ class RolloutWorker:
     ) -> None:
         random.seed(setup.seed)
         np.random.seed(setup.seed % 2**32)
-        self._setup, self._tags = setup, dumping.configure(setup.dumps, role, rank, setup.verbose_dumps)
+        self._setup, self._tags = setup, recorder.configure(setup.dumps, role, rank, setup.verbose_dumps)
         self._scorer = Scorer(
             setup.reward, setup.code, seed=setup.seed, max_new_tokens=setup.max_new_tokens, max_steps=setup.steps
         )
@@ -130,7 +131,7 @@ class RolloutWorker:
         """
         # Training samples are tagged with the earliest step that can train them.
         tags = self._tags._replace(step=batch.version + (batch.split == "train"))
-        dumping.use(tags if batch.split == "train" else tags._replace(role="evaluator"))
+        recorder.use(tags if batch.split == "train" else tags._replace(role="evaluator"))
         playing = [
             asyncio.gather(*(self._play(batch, draw, sample) for sample in range(batch.group_size)))
             for draw in batch.draws
@@ -170,12 +171,12 @@ class RolloutWorker:
 
     async def close(self) -> None:
         await asyncio.gather(self._scorer.close(), self.engine.close())
-        dumping.configure(None)
+        recorder.configure(None)
 
     async def flush(self) -> None:
         """End the scorers, wait for every dump, and raise those that failed."""
         await self._scorer.close()
-        await asyncio.to_thread(dumping.flush)
+        await asyncio.to_thread(recorder.flush)
 
     async def _play(self, batch: Batch, draw: Draw, sample: int) -> Episode:
         _file_dumps_under(batch, draw, sample)

@@ -13,7 +13,7 @@ import storage
 from storage import tables
 from tests.runs import table
 from training.cli import execute
-from training.config import Config
+from training.config.keys import Config
 
 ROOT = Path(__file__).parents[1]
 KEYS = "## Keys\n"

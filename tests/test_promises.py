@@ -15,9 +15,10 @@ import storage
 import training
 from storage import tables
 from tests.runs import distance, table
-from training import cli, reproducing
+from training import cli
+from training.config.loading import known_keys
+from training.derived import reproducing
 from training.job import Job
-from training.settings import known_keys
 
 HERE = Path(__file__).parent
 

@@ -4,14 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from training.config import Config
+    from training.config.keys import Config
+    from training.config.loading import load_config
     from training.job import Job, start
-    from training.settings import load_config
 
 __all__ = ["Config", "Job", "load_config", "start"]
 
 # Loaded on first use, so that `--help` is instant.
-_HOMES = {"Config": "config", "Job": "job", "start": "job", "load_config": "settings"}
+_HOMES = {"Config": "config.keys", "Job": "job", "start": "job", "load_config": "config.loading"}
 
 
 def __getattr__(name: str) -> Any:

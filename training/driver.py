@@ -9,22 +9,22 @@ from distributed import Client
 
 from dataflow.placement import EVALUATOR, GENERATOR
 from rollout.worker import RolloutWorker
-from storage import dumping
+from storage.dumps import recorder
 from storage.events import Record
 from storage.folder import Folder
 from storage.history import History, read_record
 from storage.writer import check_target
-from training import trackers
-from training.config import Config
-from training.evaluator import Evaluator, pending
-from training.generators import Generators
-from training.inputs import Inputs, new_directory
-from training.keeping import Keeper
+from training.checkpoints import Checkpointer
+from training.config.keys import Config
+from training.evaluation.evaluator import Evaluator, pending
 from training.loop import Loop, Plans
-from training.planner import Planner
-from training.ranks import Trainer
+from training.monitoring import trackers
+from training.planning.planner import Planner
+from training.preflight import Inputs, new_directory
 from training.session import Session, background
-from training.site import Budget, Site, open_site
+from training.workers.cluster import FailurePolicy, RunCluster, open_run_cluster
+from training.workers.generators import Generators
+from training.workers.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -79,17 +79,17 @@ class Driver:
             return
         where = (session.folder, session.folder.url, session.progress)
         needs = config.needs(bool(self._inputs.prompts), self.evaluates)
-        async with open_site(config.cluster, self._client, needs, *where) as site, background() as tasks:
+        async with open_run_cluster(config.cluster, self._client, needs, *where) as site, background() as tasks:
             await self._train(site, tasks)
 
-    async def _train(self, site: Site, tasks: asyncio.TaskGroup) -> None:
+    async def _train(self, site: RunCluster, tasks: asyncio.TaskGroup) -> None:
         inputs, session, progress = self._inputs, self.session, site.progress
         staleness = inputs.config.rollout.max_staleness
         config = inputs.config.replace(
             "rollout", max_staleness=int(site.layout.overlap) if staleness is None else staleness
         )
         inputs.config = config = config.replace("run", dir=config.run.dir or session.folder.url)
-        budget, setup, cls = Budget(site), inputs.worker_setup(session.folder), self._workers.generator
+        budget, setup, cls = FailurePolicy(site), inputs.worker_setup(session.folder), self._workers.generator
         trainer = Trainer(site, budget, self._workers.rank, inputs)
         generators = None
         if workers := site.layout.roles[GENERATOR]:
@@ -97,7 +97,9 @@ class Driver:
             generators = Generators(site, budget, GENERATOR, workers, cls, setup, grows)
         spare, count = site.layout.roles[EVALUATOR], min(config.eval.max_concurrent, len(site.layout.roles[EVALUATOR]))
         # Each has a budget of its own, so that a failing evaluator cannot end the training.
-        lanes = [Generators(site, Budget(site), EVALUATOR, spare[n::count], cls, setup, False) for n in range(count)]
+        lanes = [
+            Generators(site, FailurePolicy(site), EVALUATOR, spare[n::count], cls, setup, False) for n in range(count)
+        ]
         pools = [generators, *lanes] if generators else lanes
 
         # A new run's directory is made once its models have loaded. An older driver is fenced before they do.
@@ -113,7 +115,7 @@ class Driver:
         # A full collection would stop the scheduler and the loop to look at everything that has been imported.
         gc.freeze()
         session.afterwards.callback(gc.unfreeze)
-        dumping.configure(setup.dumps, "driver", verbose=setup.verbose_dumps)
+        recorder.configure(setup.dumps, "driver", verbose=setup.verbose_dumps)
         for note in _notes(config, history):
             progress.note(note)
         for pool in pools:
@@ -123,7 +125,7 @@ class Driver:
         evaluator = None
         if self.evaluates:
             evaluator = Evaluator(inputs, writer.folder, writer.record.run_id, aside or [generators], progress)
-        keeper = Keeper(config, inputs.evaluates or config.eval.external, trainer, writer, history, tasks)
+        keeper = Checkpointer(config, inputs.evaluates or config.eval.external, trainer, writer, history, tasks)
         helpers = (generators, bool(inputs.prompts), evaluator, bool(aside))
         await Loop(config, writer, self._plans, trainer, keeper, progress, tasks, *helpers).run(history)
         for pool in pools:

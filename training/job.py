@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Literal
 
 from storage.errors import RunError
-from training.settings import Recipe, load_config
+from training.config.loading import Recipe, load_config
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -93,7 +93,7 @@ class Job:
 
         After `timeout` seconds it raises TimeoutError, and the job goes on.
         """
-        from training.display import follow
+        from training.monitoring.display import follow
 
         if not (follow(self._session.progress, self._over, timeout) if show else self._over.wait(timeout)):
             raise TimeoutError(f"{self!r} did not end within {timeout} s")

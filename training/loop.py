@@ -13,23 +13,29 @@ import asyncio
 from dataclasses import dataclass
 from typing import Protocol
 
-from storage import dumping, tables
+from storage import tables
+from storage.dumps import recorder
 from storage.events import Execution, Metric, Planned, Saved, Trained
 from storage.history import History
 from storage.plan import Plan
 from storage.writer import SCRATCH, Writer
-from training.config import Config
-from training.evaluator import Evaluator, pending
-from training.generators import Generators
-from training.keeping import Keeper
-from training.progress import SAMPLE_ROWS, Progress, StepDone
-from training.ranks import Trainer
-from training.site import Site
+from training.checkpoints import Checkpointer
+from training.config.keys import Config
+from training.evaluation.evaluator import Evaluator, pending
+from training.monitoring.progress import SAMPLE_ROWS, Progress, StepDone
+from training.workers.cluster import RunCluster
+from training.workers.generators import Generators
+from training.workers.trainer import Trainer
 
 
 class Plans(Protocol):
     async def begin(
-        self, site: Site, writer: Writer, history: History, generators: Generators | None, tasks: asyncio.TaskGroup
+        self,
+        site: RunCluster,
+        writer: Writer,
+        history: History,
+        generators: Generators | None,
+        tasks: asyncio.TaskGroup,
     ) -> None:
         """Take up where `history` ends."""
 
@@ -49,7 +55,7 @@ class Loop:
     writer: Writer
     plans: Plans
     trainer: Trainer
-    keeper: Keeper
+    keeper: Checkpointer
     progress: Progress
     tasks: asyncio.TaskGroup
     generators: Generators | None
@@ -68,7 +74,7 @@ class Loop:
         while step < self.config.run.steps:
             await self._deliver(step, changed, model)
             step += 1
-            dumping.set_step(step)
+            recorder.set_step(step)
             planned, plan = await self.plans.plan(step)
             with self.progress.phase("plan"):
                 self.writer.commit(planned)

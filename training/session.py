@@ -6,14 +6,14 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager, suppress
 
 from dataflow.errors import SchedulerLostError, WorkerError
-from storage import dumping
+from storage.dumps import recorder
 from storage.errors import RunError
 from storage.events import Ended, Record
 from storage.folder import Folder
 from storage.history import History
 from storage.writer import FencedError, Writer
-from training.progress import Progress
-from training.site import RESUME, Site
+from training.monitoring.progress import Progress
+from training.workers.cluster import RESUME, RunCluster
 
 
 class Session:
@@ -23,7 +23,7 @@ class Session:
         self.afterwards = ExitStack()
         self._writer: Writer | None = None
 
-    def open(self, record: Record, site: Site) -> tuple[Writer, History]:
+    def open(self, record: Record, site: RunCluster) -> tuple[Writer, History]:
         self._writer = writer = Writer(self.folder, record)
         site.commit, history = writer.commit, writer.take_history()
         self.progress.step = history.step
@@ -35,7 +35,7 @@ class Session:
         with self.afterwards:
             try:
                 await work()
-                dumping.flush()
+                recorder.flush()
                 if self._writer:
                     self._writer.end(Ended(status="finished"))
             except FencedError:
@@ -51,7 +51,7 @@ class Session:
                 self._end(Ended(status="failed", error=str(error)))
                 raise
             finally:
-                dumping.configure(None)
+                recorder.configure(None)
 
     def _end(self, event: Ended) -> None:
         try:

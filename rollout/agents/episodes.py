@@ -11,7 +11,7 @@ from rollout.agents.config import AgentConfig
 from rollout.agents.environment import Environment
 from rollout.agents.tools import Tools
 from rollout.agents.trajectory import Episode, LimitReached, Trajectory, is_cancellation
-from rollout.chat import Chat
+from rollout.chat.template import Chat
 from rollout.code import Code, user_traceback
 from rollout.engines import Generator
 from rollout.records import Message, Prompt, Rollout, Sampling

@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError, validate_call
 
-from rollout.agents.calls import Schema, read_call
 from rollout.agents.thread import EpisodeThread
+from rollout.chat.tool_calls import Schema, read_call
 from rollout.records import Message
 
 

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from rollout.agents.calls import find_calls
 from rollout.agents.thread import EpisodeThread
 from rollout.agents.tools import Tools
+from rollout.chat.tool_calls import find_calls
 from rollout.records import Completion, FinishReason, Message, Sampling, Segment, derive_seed
 
 if TYPE_CHECKING:
-    from rollout.chat import Chat
+    from rollout.chat.template import Chat
     from rollout.engines import Generator
 
 _MAX_CHARACTERS_A_TOKEN = 64

@@ -13,12 +13,12 @@ import psutil
 import torch
 from torch import Tensor
 
-from rollout import onednn
-from rollout.attention import why_no_tree
 from rollout.engines.config import EngineSetup
 from rollout.engines.decoders import Decoder, PaddedDecoder, TreeDecoder
 from rollout.engines.weights import Weights
-from rollout.loading import compute_dtype, device_for, load_model
+from rollout.model import onednn
+from rollout.model.attention import why_no_tree
+from rollout.model.loading import compute_dtype, device_for, load_model
 from rollout.records import Completion, Sampling
 
 

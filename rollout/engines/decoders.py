@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from rollout import attention
-from rollout.forest import Forest, pack
+from rollout.model import attention
+from rollout.model.forest import Forest, pack
 
 PREFILL_TOKENS = 2048
 GROWTH = 64

@@ -26,7 +26,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from rollout.engines.config import ADAPTER, EngineSetup
-from rollout.loading import compute_dtype
+from rollout.model.loading import compute_dtype
 from rollout.records import Completion, Sampling, derive_seed
 from storage.errors import InputError
 

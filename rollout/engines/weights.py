@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from rollout import onednn
 from rollout.engines.config import ADAPTER
+from rollout.model import onednn
 
 # Layers that every model with trees calls in this order, on one input.
 TOGETHER = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))

@@ -29,7 +29,7 @@ from rollout.code import user_traceback
 from rollout.records import Score
 from rollout.rewards import builtin
 from rollout.rewards.functions import Call, Function, Setup
-from storage import dumping
+from storage.dumps import recorder
 from storage.errors import InputError, RunError
 
 TIMED_OUT = "was stopped after {:g} s (reward.timeout)"
@@ -43,7 +43,7 @@ class Request(NamedTuple):
     """Pickled one by one, so that a call that changes its arguments changes no other call's."""
     seed: int
     step: int
-    tags: dumping.Tags | None = None
+    tags: recorder.Tags | None = None
     """For what the call dumps; None if dumps are off."""
 
 
@@ -100,13 +100,13 @@ class _Server:
     def begin(self, request: Request) -> Call:
         samples = [pickle.loads(sample) for sample in request.samples]
         _seed(request.seed)
-        dumping.use(request.tags or dumping.current()._replace(url=None))
+        recorder.use(request.tags or recorder.current()._replace(url=None))
         return Call(self.functions[request.function], samples, request.step, self.setup.max_steps)
 
     def flush(self, request: Request) -> None:
         """Write a call's dumps before its answer, since the process may be killed at any later call."""
         try:
-            dumping.flush()
+            recorder.flush()
         except RunError as error:
             with suppress(ConnectionError):
                 self.send("unwritten", request.id, str(error))

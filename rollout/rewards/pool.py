@@ -22,7 +22,7 @@ from typing import Any
 from rollout.records import Score
 from rollout.rewards.child import TIMED_OUT, Request
 from rollout.rewards.functions import Setup
-from storage import dumping
+from storage.dumps import recorder
 from storage.errors import RunError
 
 _POLL = 0.02
@@ -123,7 +123,7 @@ class Pool:
     def submit(self, requests: list[Request]) -> Future[list[Score]]:
         """The scores of all the requests' samples, in order. `kinds` must be known."""
         kinds, group, done = self.kinds.result(), dict.fromkeys(each.id for each in requests), Future[list[Score]]()
-        tags = dumping.current()
+        tags = recorder.current()
         with self._changed:
             if self._closed:
                 raise RunError("the scorer is closed")
@@ -229,7 +229,7 @@ class Pool:
                 break
             for kind, running, *result in messages:
                 if kind == "unwritten":
-                    dumping.report(*result)
+                    recorder.report(*result)
                 if kind == "done" and running in sent:
                     job, (scores, seconds) = sent.pop(running), result
                     function = job.request.function

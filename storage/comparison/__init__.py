@@ -11,12 +11,12 @@ from typing import Any
 import dask
 from dask.system import CPU_COUNT
 
-from storage import dumps
 from storage.comparison import arrays, steps
 from storage.comparison.arrays import Job
 from storage.comparison.result import Comparison, Place, Tensor, merge
 from storage.comparison.values import Tolerance, exact, lacking
-from storage.dumping import IN_RUN
+from storage.dumps import zarr_io
+from storage.dumps.recorder import IN_RUN
 from storage.errors import InputError
 from storage.folder import Folder
 from storage.history import RECORD, History, read_record
@@ -60,11 +60,11 @@ def compare(a: Source, b: Source, *, atol: float = 0.0, rtol: float = 0.0) -> Co
     return Comparison(path_a, path_b, config, found, notes)
 
 
-def _open(source: Source) -> tuple[str, History | None, dict[str, dumps.Dumped]]:
+def _open(source: Source) -> tuple[str, History | None, dict[str, zarr_io.Dumped]]:
     folder = Folder(source.path if isinstance(source, Run) else source)
     if read_record(folder):
-        return folder.url, History(folder), dumps.find(Folder(f"{folder.url}/{IN_RUN}"))
-    if folder.get(dumps.META) is None or not (found := dumps.find(folder)):
+        return folder.url, History(folder), zarr_io.find(Folder(f"{folder.url}/{IN_RUN}"))
+    if folder.get(zarr_io.META) is None or not (found := zarr_io.find(folder)):
         raise InputError(f"{folder.url} is neither a run directory (it has no {RECORD}) nor a folder of dumps")
     return folder.url, None, found
 

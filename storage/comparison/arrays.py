@@ -10,7 +10,7 @@ import numpy as np
 
 from storage.comparison.result import Place, Tensor
 from storage.comparison.values import Tolerance, fault, lacking, measure
-from storage.dumps import Block, Dumped, blocks
+from storage.dumps.zarr_io import Block, Dumped, blocks
 from storage.errors import DamageError
 from storage.events import Saved
 from storage.folder import File, Folder

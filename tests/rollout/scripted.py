@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rollout.agents.config import AgentConfig
 from rollout.agents.episodes import Episodes
-from rollout.chat import Chat
+from rollout.chat.template import Chat
 from rollout.code import Code
 from rollout.records import Completion, Prompt, Sampling
 from tests import tiny

@@ -5,12 +5,12 @@ import pytest
 
 from rollout.records import Prompt, Sampling
 from rollout.worker import Batch, Draw, RolloutWorker
-from storage import dumping
+from storage.dumps import recorder
 
 
 class Endless(RolloutWorker):
     def __init__(self):
-        self._tags, self._scoring = dumping.current(), {}
+        self._tags, self._scoring = recorder.current(), {}
 
     async def _play(self, *_):
         await asyncio.Event().wait()

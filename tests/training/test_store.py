@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 import storage
 from tests import tiny
 from tests.runs import TASK, distance, history, table, uncommitted
-from training import reproducing
+from training.derived import reproducing
 from training.job import Job
 
 EASY = f"reward.functions={TASK}:easy_below_six"
@@ -60,8 +60,8 @@ def test_easy_prompts_retire_some_are_tried_again_and_a_resume_keeps_the_set(tra
 
 def test_prompts_with_mixed_groups_are_favoured():
     from storage.groups import Group, Row
-    from training.curriculum import Curriculum
-    from training.settings import changed
+    from training.config.loading import changed
+    from training.planning.curriculum import Curriculum
 
     curriculum = Curriculum(changed({}, ["model.name=m", "filter.favour_mixed=true"]), 100)
     for passes in (0, 4, 8):

@@ -21,12 +21,12 @@ from rollout.data.config import Source
 from storage.errors import InputError
 from storage.terminal import plain
 from training.commands.train import split_recipe
-from training.config import Config
-from training.settings import changed, keys_of, load_config
+from training.config.keys import Config
+from training.config.loading import changed, keys_of, load_config
 
 if TYPE_CHECKING:
     from storage.run import Run
-    from training.evaluating import Evaluating
+    from training.evaluation.standalone import Evaluating
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,8 +49,8 @@ def _prepare(args: argparse.Namespace) -> Evaluating:
     from storage.folder import Folder
     from storage.history import History, read_record
     from storage.run import Run
-    from training.evaluating import Evaluating
-    from training.inputs import Inputs, new_directory, recorded_code
+    from training.evaluation.standalone import Evaluating
+    from training.preflight import Inputs, new_directory, recorded_code
 
     recipe, *overrides = split_recipe(args.overrides)
     keys, source = keys_of(overrides), Folder(args.target)
@@ -102,7 +102,7 @@ def _as_in_training(config: Config) -> Config:
 
 
 def _closing(run: Run) -> list[str]:
-    from training.display import closing_lines
+    from training.monitoring.display import closing_lines
 
     lines = []
     for result in run.evals().to_dict("records"):

@@ -9,8 +9,8 @@ from typing import Protocol
 
 from storage.run import Run
 from storage.terminal import plain
-from training.display import closing_lines
 from training.job import Job
+from training.monitoring.display import closing_lines
 from training.session import Session
 
 

@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from training.importing import import_dumps
+    from training.derived.importing import import_dumps
 
     print(plain("\n".join(import_dumps(args.path, args.out, dict(args.weight), args.pass_threshold))))
     return 0

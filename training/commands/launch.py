@@ -21,8 +21,8 @@ from storage.errors import InputError
 from storage.terminal import plain
 from training.commands.train import split_recipe
 from training.commands.worker import count
-from training.config import Config
-from training.settings import load_config, recipes
+from training.config.keys import Config
+from training.config.loading import load_config, recipes
 
 CPUS_PER_GPU = 4
 
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("cluster.address is set, and the job has a scheduler of its own: use `rollbook train`")
     from storage.folder import Folder, unique
     from storage.writer import check_target
-    from training.inputs import new_directory
+    from training.preflight import new_directory
 
     folder = Folder(config.run.dir or f"{new_directory('run')}-{unique()}")
     check_target(folder)
@@ -115,7 +115,7 @@ def _drive(private: str, host: str, *arguments: str) -> None:
     """The job's main process."""
     from dataflow.tls import private_scheduler
     from training.cli import main
-    from training.connecting import dashboard_address
+    from training.workers.connecting import dashboard_address
 
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     dashboard = dashboard_address(load_config(*split_recipe(list(arguments))).cluster)

@@ -18,8 +18,8 @@ def run(args: argparse.Namespace) -> int:
     from storage.folder import Folder
     from storage.history import History
     from storage.run import Run
-    from training import reproducing
     from training.commands.foreground import attend
+    from training.derived import reproducing
 
     def closing(again: Run) -> list[str]:
         report = reproducing.distance(History(Folder(args.run)), History(Folder(again.path)))

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from training.rescoring import rescore
+    from training.derived.rescoring import rescore
 
     print(plain("\n".join(rescore(args.source, args.out, args.reward, args.overrides))))
     return 0

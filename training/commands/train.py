@@ -9,7 +9,7 @@ The same command resumes a run.dir that is already there.
 
 import argparse
 
-from training.settings import load_config, recipes
+from training.config.loading import load_config, recipes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

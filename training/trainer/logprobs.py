@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollout import attention
-from rollout.forest import Forest
-from training.trainer.products import add_product, product
+from rollout.model import attention
+from rollout.model.forest import Forest
+from rollout.model.products import add_product, product
 
 # How many logits exist at once, and how many are kept for the backward pass in place of computing them again.
 CHUNK = {"cpu": 1 << 23, "cuda": 1 << 28}

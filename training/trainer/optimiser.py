@@ -13,7 +13,7 @@ from torch.optim.adamw import adamw
 
 from storage.events import Saved
 from storage.folder import Folder
-from training.algorithms import Objective
+from training.algorithms.presets import Objective
 from training.trainer.policy import local
 
 INDEX = "checkpoint.json"

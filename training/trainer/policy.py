@@ -12,10 +12,9 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
-from rollout import attention
-from rollout.loading import compute_dtype, load_model
+from rollout.model import attention, products
+from rollout.model.loading import compute_dtype, load_model
 from rollout.records import derive_seed
-from training.trainer import products
 from training.trainer.logprobs import Sequence, over_padded_rows, over_tree
 from training.trainer.messages import PolicySetup
 

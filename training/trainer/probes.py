@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from storage.dumping import dump
+from storage.dumps.recorder import dump
 from storage.errors import InputError, nearest
 
 # What LoRA puts before every name of the model that it wraps.

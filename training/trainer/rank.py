@@ -17,13 +17,14 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from rollout.engines import LOADING
-from rollout.loading import device_for
-from storage import dumping, tensors
+from rollout.model.loading import device_for
+from storage import tensors
+from storage.dumps import recorder
 from storage.events import Execution, Saved
 from storage.folder import File, Folder
 from storage.models import model_folder
 from storage.plan import Plan
-from training.config import TensorsConfig
+from training.config.keys import TensorsConfig
 from training.trainer import export, probes
 from training.trainer.messages import PolicySetup, Result
 from training.trainer.optimiser import INDEX, Optimiser, shard_name
@@ -156,15 +157,15 @@ class Rank:
 
     @contextmanager
     def _dumps(self, folder: Folder, track: TensorsConfig, step: int) -> Iterator[None]:
-        dumping.configure(
-            f"{folder.url}/{dumping.IN_RUN}" if track.enabled else None, "trainer", self._rank, track.verbose
+        recorder.configure(
+            f"{folder.url}/{recorder.IN_RUN}" if track.enabled else None, "trainer", self._rank, track.verbose
         )
-        dumping.set_step(step)
+        recorder.set_step(step)
         try:
             yield
-            dumping.flush()
+            recorder.flush()
         finally:
-            dumping.configure(None)
+            recorder.configure(None)
 
     @contextmanager
     def _watch(self, modules: list[str]) -> Iterator[None]:

@@ -12,12 +12,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rollout.code import Code
-from rollout.forest import pack
+from rollout.model.forest import pack
 from storage import tables
 from storage.folder import Folder
 from storage.plan import Plan
-from training import losses
-from training.algorithms import Objective
+from training.algorithms import losses
+from training.algorithms.presets import Objective
 from training.trainer.logprobs import Sequence
 from training.trainer.optimiser import Optimiser
 from training.trainer.policy import Policy

@@ -1,0 +1,1 @@
+"""Conversations as tokens: the model's chat template, and tool calls in its replies."""

@@ -1,0 +1,68 @@
+"""The trainer's matrix products, forward and backward: by oneDNN where that is quicker, and otherwise by torch."""
+
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rollout.model import onednn
+
+# How many elements of a product exist at once, when it is only to be added to something.
+PIECE = 1 << 20
+
+
+def by_onednn(device: torch.device, dtype: torch.dtype) -> bool:
+    """torch's default library, MKL, is the quicker on Intel's processors, and keeps its best kernels for them."""
+    return onednn.suits(device, dtype) and not _on_intel()
+
+
+@cache
+def _on_intel() -> bool:
+    return b"GenuineIntel" in Path("/proc/cpuinfo").read_bytes()
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, outside autograd."""
+    # oneDNN refuses an empty sum, such as the gradient of an expert that no token chose.
+    if not (left.numel() and by_onednn(left.device, left.dtype)):
+        return left @ right
+    return onednn.linear(left, right.T)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """`total += left @ right`, with no second tensor of that size."""
+    if not by_onednn(left.device, left.dtype):
+        return total.addmm_(left, right)
+    rows = max(1, PIECE // total.shape[1])
+    # torch copies a whole transposed matrix in blocks, and a slice of one several times more slowly.
+    for piece, part in zip(total.split(rows), left.contiguous().split(rows), strict=True):
+        piece += product(part, right)
+    return total
+
+
+def use_in_linear_layers(model: nn.Module) -> None:
+    for layer in model.modules():
+        if type(layer) is nn.Linear:
+            layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+
+
+def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    outputs = _Linear.apply(inputs, layer.weight)
+    return outputs if layer.bias is None else outputs + layer.bias
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
+        # Under an adapter the weight is frozen, and its inputs need not be kept.
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
+        return product(inputs, weight.T)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        (inputs, weight), (d_outputs,) = ctx.saved_tensors, gradients
+        d_inputs = product(d_outputs, weight) if ctx.needs_input_grad[0] else None
+        d_weight = None if inputs is None else product(d_outputs.flatten(0, -2).T, inputs.flatten(0, -2))
+        return d_inputs, d_weight

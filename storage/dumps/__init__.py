@@ -1,0 +1,1 @@
+"""`storage.dump`: named tensors from any process, kept as Zarr arrays."""

@@ -1,0 +1,1 @@
+"""What is optimised: presets, advantages and losses."""

@@ -1,0 +1,1 @@
+"""Runs made from other runs: reproduced, rescored or imported."""

@@ -1,0 +1,205 @@
+"""verl's and TRL's rollout dumps as a run. They are read twice: checked whole, then written a step at a time."""
+
+import json
+import math
+import re
+import statistics
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from rollout.code import Code
+from rollout.data import sources
+from rollout.data.config import DataConfig, Source
+from rollout.data.formats import BadRow, encode
+from rollout.data.layout import Layout
+from rollout.records import Prompt, Score
+from rollout.rows import score_columns
+from storage import tables
+from storage.errors import InputError, nearest
+from storage.events import Generated, Part, Record
+from storage.folder import Folder
+from storage.groups import Group, group_id, summarise
+from storage.writer import Writer
+from training.algorithms.presets import vary
+from training.config.credentials import redacted
+from training.derived.new_run import TextVerdict, check_out, commit_evaluation, commit_step, new_run
+from training.preflight import origin
+
+Row = dict[str, Any]
+_NEEDED = {"verl": ("input", "output", "score", "step"), "trl": ("prompt", "completion", "step")}
+_LAYOUT = Layout({"prompt": ""}, Source(path="-", answer_column="answer"), DataConfig())
+_LAYOUT.check({"prompt": "-", "answer": "-"})
+_LAYOUT.finished()
+
+
+@dataclass(frozen=True)
+class _Line:
+    step: int
+    uid: str
+    prompt: Prompt
+    score: Score
+    advantage: float | None
+    columns: Row
+
+
+def import_dumps(path: str, out: str, weights: dict[str, float], pass_threshold: float) -> list[str]:
+    """Make a run in `out` from the file, folder or glob `path`, and return what there is to say about it."""
+    source, target = Folder(path), Folder(out)
+    check_out(target, source)
+    # TRL keeps its logs beside its checkpoints.
+    path = f"{path}/completions" if source.is_local and source.fs.isdir(source.at("completions")) else path
+    left, names = Counter[int](), set[str]()
+    for line in _lines(path, weights):
+        left[line.step] += 1
+        names |= line.score.components.keys()
+    if unknown := sorted(weights.keys() - names):
+        raise InputError(f"--weight: {path} has no reward column {unknown[0]}; {nearest(unknown[0], names)}")
+    settings = {"reward": {"pass_threshold": pass_threshold}, "import": {"weights": weights}}
+    record = Record(**dict(origin(dict(settings), Code())), command="import", source=redacted(source.url))
+    counts, before = Counter[str](), list[Any]()
+    with new_run(target, record) as writer:
+        for lines in _steps(_lines(path, weights), left):
+            # TRL logs its newest batch again at each step that reuses it.
+            content = [(line.prompt.id, line.columns["completion"], line.score, line.advantage) for line in lines]
+            if content == before and lines[0].advantage is not None:
+                counts["repeats"] += 1
+                continue
+            before = content
+            groups, doubtful = _write(writer, lines, counts["groups"], pass_threshold)
+            counts.update(rows=len(lines), groups=groups, steps=1, doubtful=doubtful)
+    notes = {
+        "rows": f"Imported {counts['rows']:,} rollouts in {counts['groups']:,} groups from {counts['steps']:,} steps.",
+        "repeats": f"Left out {counts['repeats']:,} step(s) that repeat the batch before them.",
+        "doubtful": f"In {counts['doubtful']:,} group(s) TRL's advantages do not follow the sum of "
+        f"{', '.join(sorted(names))}. If its rewards had weights, or a column is no reward, give --weight NAME=NUMBER.",
+    }
+    return [note for name, note in notes.items() if counts[name]] + [f"Run: {target.url}"]
+
+
+def _lines(path: str, weights: dict[str, float]) -> Iterator[_Line]:
+    with sources.reading(path):
+        found = sources.tables(Source(path=path), Code(), False, bool)
+    if len(folders := sorted({table.label.rpartition("/")[0] for table in found})) > 1:
+        raise InputError(f"{path} has files in both {folders[0]} and {folders[1]}: import one folder at a time")
+    # 2.jsonl comes before 10.jsonl, so that few steps are held at once.
+    for table in sorted(found, key=lambda table: len(table.label)):
+        if re.search(r"\.[ct]sv(\.\w+)?$", table.label, re.IGNORECASE):
+            raise InputError(f"{table.label}: expected verl's .jsonl files or TRL's .parquet files")
+        number = 0
+        with sources.reading(table.label, table.unit), closing(table.rows):
+            for number, row in table.rows:
+                try:
+                    yield _parse(row, weights)
+                except ValueError as error:
+                    raise BadRow(number, error) from None
+        if not number:
+            raise InputError(f"{table.label} has no rows")
+
+
+def _parse(given: Row, weights: dict[str, float]) -> _Line:
+    trainer = "verl" if "output" in given or "input" in given else "trl"
+    if missing := [name for name in _NEEDED[trainer] if name not in given]:
+        wanted = "; ".join(f"{name} writes {', '.join(columns)}" for name, columns in _NEEDED.items())
+        raise ValueError(f"there is no column {missing[0]!r} among {list(given)!r:.200} ({wanted})")
+    row = json.loads(encode(given))
+    asked, said = (row.pop(name) for name in _NEEDED[trainer][:2])
+    step = _number(row, "step")
+    if step is None or step % 1 or not 0 <= step < 2**31:
+        raise ValueError(f"step should be a whole number from 0, not {row['step']!r:.60}")
+    # A reward that could not be computed is NaN, which is null by now.
+    others = [name for name in row if name not in ("step", "advantage", "gts", "uid", "data_source")]
+    numbers = {name: float(row[name]) for name in others if isinstance(row[name], int | float)}
+    if trainer == "verl":
+        _number(row, "score")
+    elif not any(row[name] is None or name in numbers for name in others):
+        raise ValueError(f"there is no column of numbers with a reward among {list(given)!r:.200}")
+    summed = [name for name in numbers if (name == "score" if trainer == "verl" else not isinstance(row[name], bool))]
+    terms = [weights.get(name, name in summed) * numbers[name] for name in numbers]
+    prompt = _LAYOUT.prompt({"prompt": asked, "answer": row.get("gts")}, str(row.get("data_source") or trainer))
+    if isinstance(said, str):
+        messages = [*prompt.messages, {"role": "assistant", "content": said}]
+    elif isinstance(said, list):
+        messages = _LAYOUT.prompt({"prompt": [*prompt.messages, *said]}, "").messages
+        said = "\n".join(m["content"] for m in messages[len(prompt.messages) :] if m["role"] == "assistant")
+    else:
+        raise ValueError(f"{_NEEDED[trainer][1]} should be text or a list of messages, not {said!r:.60}")
+    if prompt.messages[-1]["role"] == "assistant" and len(messages) > (n := len(prompt.messages)):
+        # As in a run of our own, a turn that the prompt began is one message.
+        messages[n - 1 : n + 1] = [messages[n] | {"content": messages[n - 1]["content"] + messages[n]["content"]}]
+    task = {"messages": prompt.messages, "answer": prompt.answer, "is_text": prompt.is_text}
+    columns: Row = {"prompt": "\n".join(message["content"] for message in prompt.messages), "completion": said}
+    columns |= {name: _text(value) for name, value in (("messages", messages), ("row", row), ("task", task))}
+    columns |= {"answer": _text(prompt.answer), "prompt_id": prompt.id, "dataset": prompt.dataset}
+    infinite = trainer == "trl" and any(given[name] in (math.inf, -math.inf) for name in others)
+    score = Score(sum(terms) if summed and not infinite else None, numbers)
+    return _Line(int(step), str(row.get("uid")), prompt, score, _number(row, "advantage"), columns)
+
+
+def _number(row: Row, name: str) -> float | None:
+    if not isinstance(value := row.get(name), int | float | None):
+        raise ValueError(f"{name} should be a number, not {value!r:.60}")
+    return value
+
+
+def _text(value: Any) -> str | None:
+    return value if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False)
+
+
+def _steps(lines: Iterator[_Line], sizes: Counter[int]) -> Iterator[list[_Line]]:
+    """Each step's lines, in the order of the steps, as soon as all of them have been read."""
+    order, held = sorted(sizes, reverse=True), dict[int, list[_Line]]()
+    for line in lines:
+        held.setdefault(line.step, []).append(line)
+        while order and len(held.get(order[-1], ())) >= sizes[order[-1]]:
+            yield held.pop(order.pop())
+    if order:
+        raise InputError(f"the rows of step {order[-1]} changed while they were read: import a copy of the files")
+
+
+def _write(writer: Writer, lines: list[_Line], first: int, pass_threshold: float) -> tuple[int, int]:
+    """Commit one step. Returns how many groups it has, and how many of them have advantages that their rewards lack."""
+    step, run_id, by_group = lines[0].step, writer.record.run_id, dict[str, list[_Line]]()
+    # A uid that no two rows share names a rollout, not a group.
+    has_uids = len({line.uid for line in lines}) < len(lines)
+    for line in lines:
+        by_group.setdefault(f"{line.uid * has_uids} {line.prompt.dataset} {line.prompt.id}", []).append(line)
+    # Both trainers can dump an evaluation of the starting model as step 0.
+    split, version = ("train", step - 1) if step else ("eval", 0)
+    shared = {"run_id": run_id, "split": split, "segment": 0, "min_version": version, "max_version": version}
+    rows, advantages = [], dict[str, float]()
+    for position, members in enumerate(by_group.values(), first):
+        for sample, line in enumerate(members):
+            episode = f"{group_id(run_id, position)}-{sample}"
+            own = {"group_id": group_id(run_id, position), "episode_id": episode, "trajectory_id": f"{episode}-0"}
+            place = shared | own | {"position": position, "sample": sample}
+            rows.append(place | line.columns | score_columns(line.score, pass_threshold))
+            advantages |= {} if line.advantage is None else {episode: line.advantage}
+    table, cursor = pa.Table.from_pylist(rows, tables.TRAJECTORIES), first + len(by_group)
+    file = tables.write(writer.folder, tables.place(f"trajectories/{split}", version), table)
+    part = Part(file=file, rows=len(rows), positions=list(range(first, cursor)))
+    groups = summarise(part, table, run_id)
+    if step:
+        writer.commit(Generated(parts=[part]))
+        commit_step(writer, step, [TextVerdict(g, _fate(g), advantages) for g in groups], cursor=cursor)
+    else:
+        commit_evaluation(writer, 0, [part], groups)
+    return len(groups), sum(not _follows(group, advantages) for group in groups)
+
+
+def _fate(group: Group) -> str:
+    rewards = list(group.rewards().values())
+    return "failed" if not rewards else "trained" if vary(rewards) else "no_signal"
+
+
+def _follows(group: Group, advantages: dict[str, float]) -> bool:
+    """Whether the dump's advantages, if it has any, are a rising straight line through the group's rewards."""
+    known = {episode: reward for episode, reward in group.rewards().items() if episode in advantages}
+    rewards, given = list(known.values()), [round(advantages[episode], 4) for episode in known]
+    if vary(rewards) and vary(given):
+        return math.isclose(statistics.correlation(rewards, given), 1, abs_tol=1e-3)
+    return vary(rewards) == vary(given)

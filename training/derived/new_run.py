@@ -1,0 +1,77 @@
+"""Runs that are made from stored rollouts, with no training: what importing and rescoring share."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from storage import tables
+from storage.errors import InputError
+from storage.events import Ended, Evaluation, Metric, Part, Planned, Record, Trained
+from storage.folder import Folder
+from storage.groups import Group, Row
+from storage.history import Evaluations
+from storage.plan import Plan
+from storage.writer import Writer, check_new
+from training.evaluation.evaluator import scores
+from training.planning.selection import Verdict
+from training.planning.updates import step_metrics, write_ledger
+
+_NEED_TOKENS = ("length_", "truncated_", "generated_", "staleness_", "score_")
+
+
+class TextVerdict(Verdict):
+    """On imported rows, which have no tokens and have not failed for that."""
+
+    def fate_of(self, row: Row) -> str:
+        return "failed" if row.reward is None else self.fate
+
+
+def check_out(out: Folder, source: Folder) -> None:
+    check_new(out)
+    if f"{out.url}/".startswith(f"{source.url}/"):
+        raise InputError(f"{out.url} lies inside {source.url}, which is to stay as it is: choose another --out")
+
+
+@contextmanager
+def new_run(folder: Folder, record: Record) -> Iterator[Writer]:
+    """A run that is finished when the block ends. It cannot be resumed, so an error leaves nothing of it."""
+    before = set(folder.walk(""))
+    with folder.provisional():
+        writer = Writer(folder, record)
+        try:
+            yield writer
+            writer.end(Ended(status="finished"))
+        except BaseException:
+            with suppress(OSError):
+                folder.remove(sorted(set(folder.walk("")) - before))
+            raise
+
+
+def _measured(writer: Writer, metrics: Sequence[Metric]) -> list[Metric]:
+    return [metric for metric in metrics if writer.record.pins or not metric.name.startswith(_NEED_TOKENS)]
+
+
+def commit_step(writer: Writer, step: int, verdicts: list[Verdict], kept: Sequence[Metric] = (), **plan: Any) -> None:
+    """Record the ledger and metrics of a step that trains nothing. `kept` adds numbers that the verdicts lack."""
+    folder = writer.folder
+    found = [*kept, *_measured(writer, step_metrics(step, verdicts, {}))]
+    metrics = list({(metric.dataset, metric.name): metric for metric in found}.values())
+    empty = Plan(step=step, lr=0, settings={}, files=[], updates=[]).write(folder)
+    writer.commit(Planned(step=step, plan=empty, ledger=write_ledger(folder, step, verdicts), **plan))
+    files = [tables.write_metrics(folder, "metrics", step, metrics)]
+    writer.commit(Trained(step=step, applied=[], execution=None, metrics=metrics, files=files))
+
+
+def commit_evaluation(
+    writer: Writer, step: int, parts: list[Part], groups: list[Group], kept: Sequence[Metric] = ()
+) -> None:
+    """Record the scores of `groups`, which are the rollouts in `parts`, and the numbers in `kept`."""
+    sets: dict[str, list[Group]] = {}
+    for group in groups:
+        sets.setdefault(group.dataset, []).append(group)
+    samples = max((len(group.episodes()) + len(group.missing) for group in groups), default=1)
+    found = [Metric(name, *pair) for name, own in sets.items() for pair in scores(own, samples).items()]
+    metrics = [*_measured(writer, found), *kept]
+    files = [tables.write_metrics(writer.folder, "evals", step, metrics)]
+    result = Evaluation(step=step, state="done", metrics=metrics, parts=parts, files=files)
+    Evaluations(writer.folder).commit(result, after=None)

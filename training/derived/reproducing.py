@@ -1,0 +1,155 @@
+"""Training again from another run's log: the same loop, with plans that are copied instead of made."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+from distributed import Client
+
+from dataflow.placement import TRAINER
+from storage import tables
+from storage.comparison.arrays import weight_jobs, weights
+from storage.comparison.result import merge
+from storage.comparison.values import Tolerance
+from storage.errors import InputError
+from storage.events import Execution, Generated, Metric, Planned, Record
+from storage.folder import File, Folder
+from storage.groups import read_groups
+from storage.history import History
+from storage.plan import Plan, PlannedRow
+from storage.writer import Writer, check_new
+from training.algorithms.presets import PRESETS
+from training.config.loading import changed, keys_of
+from training.driver import Driver, on_client
+from training.planning.selection import Selection
+from training.planning.updates import split_updates
+from training.preflight import Inputs, recorded_code
+from training.workers.cluster import RunCluster
+from training.workers.generators import Generators
+
+_FILES_A_TASK = 256
+# These decided which rows there are. The rows are now given.
+_FIXED = ("reward.", "filter.", "replay.", "rollout.", "data.", "train.prompts_per_step", "run.seed", "run.dir")
+
+
+def prepare(source: str, out: str, overrides: Sequence[str], client: Client | None = None) -> Driver:
+    history, folder, keys = History(Folder(source)), Folder(out), keys_of(overrides)
+    pins, ranks = history.record.pins, [o.execution.ranks for o in history.outcomes.values() if o.execution]
+    if not pins or not ranks or history.record.command not in ("train", "reproduce"):
+        raise InputError(f"{history.folder.url} has no step of its own training to reproduce")
+    check_new(folder)
+    evaluates = any(key.startswith(("eval.", "data.eval")) for key in keys)
+    if fixed := sorted(key for key in keys if key.startswith(_FIXED) and key not in ("data.eval", "rollout.engine")):
+        raise InputError(f"{fixed[0]} cannot change, because the rows and their order are the original's")
+    stored: dict[str, Any] = history.origin.config | {
+        "track": {},
+        "run": history.origin.config["run"] | {"dir": folder.url},
+    }
+    stored["model"] = stored["model"] | {"name": pins.model}
+    config = changed(stored, [f"run.steps={history.step}", f"train.workers={max(ranks)}", *overrides])
+    if config.run.steps > history.step:
+        raise InputError(f"run.steps: {history.folder.url} has only {history.step} steps")
+    recorded = recorded_code(history.origin, overrides)
+    inputs = Inputs.read(on_client(config, client), pins, draws=False, evaluates=evaluates, recorded=recorded)
+    if inputs.pins.tokenizer != pins.tokenizer:
+        raise InputError(f"model.name: {inputs.pins.model} has another tokenizer than the run's rows")
+    if inputs.pins.weights != pins.weights and "model.name" not in keys:
+        raise InputError(f"{pins.model} no longer has the weights that the run began with: name them in model.name")
+    inputs.pins = inputs.pins.model_copy(update={"data": pins.data})
+    identity = Record(command="reproduce", source=history.folder.url)
+    return Driver(inputs, folder, identity, CopiedPlans(history, inputs, keys), client)
+
+
+class CopiedPlans:
+    """Each plan is the original's, but for the train keys in `keys`."""
+
+    def __init__(self, source: History, inputs: Inputs, keys: set[str]) -> None:
+        self._source, self._inputs, self._config = source, inputs, inputs.config
+        self._keys = {key.removeprefix("train.") for key in keys if key.startswith("train.")}
+        if "algorithm" in self._keys:
+            self._keys |= PRESETS[self._config.train.algorithm].keys()
+        self._selection = Selection(self._config, inputs.advantage())
+
+    async def begin(
+        self,
+        site: RunCluster,
+        writer: Writer,
+        history: History,
+        generators: Generators | None,
+        tasks: asyncio.TaskGroup,
+    ) -> None:
+        self._folder = writer.folder
+        cursor, worker = self._source.plans[self._config.run.steps].cursor, next(iter(site.held[TRAINER]))
+        parts = [part for part in self._source.parts if not part.positions or min(part.positions) < cursor]
+        for start in range(0, len(parts), _FILES_A_TASK):
+            some = parts[start : start + _FILES_A_TASK]
+            files = [part.file for part in some]
+            await asyncio.wrap_future(
+                site.cluster.apply(worker, "copy", _copy, self._source.folder, writer.folder, files)
+            )
+            writer.commit(Generated(parts=some))
+
+    def execution(self, step: int) -> Execution | None:
+        return None if self._keys & {"workers", "micro_batch_tokens"} else self._source.outcomes[step].execution
+
+    def release(self) -> None:
+        pass
+
+    async def plan(self, step: int) -> tuple[Planned, Plan]:
+        source, train, original = self._source.folder, self._config.train, self._source.plans[step]
+        plan, ledger = Plan.read(source, original.plan), tables.read(source, original.ledger, tables.LEDGER)
+        changes: dict[str, object] = {"settings": plan.settings | train.objective.model_dump(include=self._keys)}
+        if self._keys & {"lr", "schedule", "warmup_steps"}:
+            changes["lr"] = lr = train.lr_at(step, max(self._source.step, self._source.origin.config["run"]["steps"]))
+            changes["metrics"] = [Metric(None, "lr", lr) if metric.name == "lr" else metric for metric in plan.metrics]
+        if "loss" in self._keys:
+            changes["code"] = self._inputs.code.files
+        if self._keys & {"advantage", "average", "updates"}:
+            rows = self._rejudged(plan) if "advantage" in self._keys else plan.rows
+            changes["updates"] = split_updates(rows, self._config)
+            advantages = {row.trajectory_id: row.advantage for row in rows}
+            entries = [
+                e | {"advantage": advantages.get(e["trajectory_id"], e["advantage"])} for e in ledger.to_pylist()
+            ]
+            ledger = pa.Table.from_pylist(entries, tables.LEDGER)
+        plan = plan.model_copy(update=changes)
+        file, copy = plan.write(self._folder), tables.write(self._folder, tables.place("ledger", step), ledger)
+        kept = original.model_dump(include={"step", "cursor", "retired", "restored"})
+        return Planned(plan=file, ledger=copy, **kept), plan
+
+    def _rejudged(self, plan: Plan) -> list[PlannedRow]:
+        wanted, advantages = {row.group_id for row in plan.rows}, dict[str, float]()
+        for group in read_groups(self._folder, (part for part in self._source.parts if part.file in plan.files), ""):
+            if group.id in wanted:
+                advantages |= self._selection.advantages(group)
+        return [row._replace(advantage=advantages.get(row.episode_id, 0.0)) for row in plan.rows]
+
+
+def _copy(source: Folder, target: Folder, files: Sequence[File]) -> None:
+    for file in files:
+        target.copy(source, file)
+
+
+def distance(original: History, again: History) -> str:
+    """How far the last model of `again` is from the original's at that step."""
+    step = again.step
+    if step not in original.saved["model"]:
+        return f"The original has no model of step {step} to compare with; `rollbook diff` compares the steps."
+    ours, theirs = (
+        {
+            name: w
+            for name, w in weights(run.folder, run.saved["model"][step]).items()
+            if not name.startswith("adapter/")
+        }
+        for run in (again, original)
+    )
+    if {name: w.shape for name, w in ours.items()} != {name: w.shape for name, w in theirs.items()}:
+        return "This model has other tensors than the original, so there is no distance."
+    jobs = weight_jobs(step, ours, theirs, Tolerance(0, 0))
+    differing = [tensor for tensor in merge(t for job in jobs if callable(job) for t in job()) if tensor.first]
+    if not differing:
+        return f"The weights at step {step} are bit-equal to the original's, in all {len(ours)} tensors."
+    worst = max(differing, key=lambda tensor: tensor.max_abs)
+    count = f"{len(differing)} of {len(ours)} tensors"
+    return f"At step {step}, {count} differ, by at most {worst.max_abs:.3g} ({worst.name})."

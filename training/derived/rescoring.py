@@ -1,0 +1,265 @@
+"""Stored rollouts under another reward, as a new run. Workers read, score and write; the driver sees summaries."""
+
+import asyncio
+import heapq
+import json
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import wait
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import compress
+from typing import Any
+
+import pyarrow as pa
+from dask.system import CPU_COUNT
+
+from dataflow.cluster import Cluster
+from dataflow.errors import SchedulerLostError, WorkerError
+from dataflow.placement import Spec, Worker
+from rollout.code import Code
+from rollout.records import Prompt
+from rollout.rewards import scorer
+from rollout.rewards.scorer import Sample, Scorer
+from rollout.rows import score_columns
+from storage import tables
+from storage.errors import InputError, RunError
+from storage.events import Generated, Part, Record
+from storage.folder import File, Folder
+from storage.groups import Group, read_groups
+from storage.history import RECORD, History
+from storage.writer import Writer
+from training.algorithms.presets import ADVANTAGES
+from training.config.credentials import redacted
+from training.config.keys import ClusterConfig, Config
+from training.config.loading import changed
+from training.derived.new_run import TextVerdict, check_out, commit_evaluation, commit_step, new_run
+from training.planning.selection import Selection, Verdict
+from training.preflight import origin
+from training.workers.connecting import open_cluster, wait_for_workers
+
+Row = dict[str, Any]
+FILES_AT_ONCE = 8
+MAX_LOCAL_WORKERS = 16
+MOVES_SHOWN = 5
+_IDS = ("trajectory_id", "group_id", "episode_id")
+
+
+@dataclass
+class Changes:
+    """What became of some files."""
+
+    files: dict[str, File] = field(default_factory=dict)
+    """Each has the path of its original."""
+    homes: dict[str, str] = field(default_factory=dict)
+    """The path of each group that has rows."""
+    sums: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """By split and name."""
+    moves: list[tuple[float, str]] = field(default_factory=list)
+    error: str | None = None
+
+    def add(self, other: "Changes") -> None:
+        self.files |= other.files
+        self.homes |= other.homes
+        self.sums.update(other.sums)
+        self.moves, self.error = heapq.nlargest(MOVES_SHOWN, self.moves + other.moves), self.error or other.error
+
+    def count(self, old: Row, new: Row) -> None:
+        """Note one episode."""
+        numbers = {"episodes": 1, "moved": old["reward"] != new["reward"], "errors": bool(new["error"])}
+        for side, row in (("old", old), ("new", new)):
+            if row["reward"] is not None:
+                numbers |= {f"{side} scored": 1, f"{side} reward": row["reward"], f"{side} passed": row["passed"]}
+        self.add(Changes(sums=Counter({(new["split"], name): n for name, n in numbers.items()}), error=new["error"]))
+        if None not in (old["reward"], new["reward"]) and numbers["moved"]:
+            move = f"{old['reward']:.4g} -> {new['reward']:.4g}  {new['trajectory_id']}  {new['completion'][-60:]!r}"
+            self.add(Changes(moves=[(abs(new["reward"] - old["reward"]), move)]))
+
+    def lines(self) -> Iterator[str]:
+        def means(split: str, name: str, form: str) -> str:
+            pairs = ((self.sums[split, f"{s} {name}"], self.sums[split, f"{s} scored"]) for s in ("old", "new"))
+            return " -> ".join(format(total / count, form) if count else "none" for total, count in pairs)
+
+        for split in ("train", "eval"):
+            if episodes := self.sums[split, "episodes"]:
+                yield (
+                    f"{split}: {self.sums[split, 'moved']:,} of {episodes:,} rewards moved, "
+                    f"mean {means(split, 'reward', '.3f')}, pass rate {means(split, 'passed', '.1%')}"
+                )
+        yield from ["Largest moves:"] * bool(self.moves) + [f"  {move}" for _, move in self.moves]
+        if self.error:
+            count = self.sums["train", "errors"] + self.sums["eval", "errors"]
+            yield f"The reward failed on {count:,} episode(s), which are left unscored. One error:\n{self.error}"
+
+
+@dataclass(frozen=True)
+class _Work:
+    """The workers' side."""
+
+    source: Folder
+    target: Folder
+    old_id: str
+    new_id: str
+    config: Config
+    code: Code
+
+    def renamed(self, name: str) -> str:
+        """Ids that were replayed from a third run keep its id behind the new one."""
+        return f"{self.new_id}-{name.removeprefix(f'{self.old_id}-')}"
+
+    def survey(self, files: list[File]) -> tuple[set[str], bool]:
+        """The data's columns, and whether it has answers."""
+        if self.target.get(RECORD) is None or self.source.get(RECORD) is None:
+            raise InputError(f"a worker cannot see {self.source.url} or {self.target.url}: use a shared folder")
+        columns, has_answers = set[str](), False
+        for table in (tables.read(self.source, file, columns=["row", "answer"]) for file in files):
+            columns.update(*(json.loads(text) for text in table["row"].unique().to_pylist()))
+            has_answers |= table["answer"].null_count < len(table)
+        return columns, has_answers
+
+    def rescore(self, files: list[File]) -> Changes:
+        return asyncio.run(self._rescore(files))
+
+    async def _rescore(self, files: list[File]) -> Changes:
+        run, limit, changes = self.config.run, self.config.rollout.max_new_tokens, Changes()
+        judge = Scorer(self.config.scoring, self.code, seed=run.seed, max_new_tokens=limit, max_steps=run.steps)
+        try:
+            for start in range(0, len(files), FILES_AT_ONCE):
+                await asyncio.gather(*(self._file(judge, f, changes) for f in files[start : start + FILES_AT_ONCE]))
+        finally:
+            await judge.close()
+        return changes
+
+    async def _file(self, judge: Scorer, file: File, changes: Changes) -> None:
+        table, groups = tables.read(self.source, file), dict[str, dict[str, Row]]()
+        rows = table.drop_columns(["logprobs", "versions"]).to_pylist(maps_as_pydicts="strict")
+        for row in rows:
+            # An episode is scored by its last segment.
+            groups.setdefault(row["group_id"], {})[row["episode_id"]] = row
+        fresh: dict[str, Row] = {}
+
+        async def score(episodes: list[Row]) -> None:
+            started, version = time.time(), min(row["min_version"] or 0 for row in episodes)
+            for row, result in zip(episodes, await judge.score(list(map(_sample, episodes)), version), strict=True):
+                own = score_columns(result, self.config.reward.pass_threshold)
+                fresh[row["episode_id"]] = own | {"score_seconds": time.time() - started, "run_id": self.new_id}
+                changes.count(row, row | own | {"trajectory_id": self.renamed(row["trajectory_id"])})
+
+        await asyncio.gather(*(score(list(episodes.values())) for episodes in groups.values()))
+        news = [fresh[row["episode_id"]] | {name: self.renamed(row[name]) for name in _IDS} for row in rows]
+        for name in news[0] if news else ():
+            index = table.column_names.index(name)
+            table = table.set_column(index, name, pa.array([new[name] for new in news], table[name].type))
+        # A borrowed worker goes on after its driver was interrupted, and must not bring the folder back.
+        if self.target.get(RECORD) is None:
+            raise RunError(f"{self.target.url} has been removed")
+        written = tables.write(self.target, file.path, table)
+        changes.add(Changes({file.path: written}, {new["group_id"]: file.path for new in news}))
+
+
+def _sample(row: Row) -> Sample:
+    task, imported = json.loads(row["task"]), row["token_ids"] is None
+    prompt = Prompt(row["prompt_id"], row["dataset"], row=json.loads(row["row"]), **task)
+    # None, so that a function which needs the ids fails, and does not score an empty answer.
+    ids: Any = None if imported else list(compress(row["token_ids"], row["loss_mask"]))
+    given = None if imported else row["components"].get("env")
+    return Sample(prompt, row["completion"], ids, json.loads(row["messages"]), row["finish_reason"], given)
+
+
+def rescore(run: str, out: str, functions: Sequence[str], overrides: Sequence[str] = ()) -> list[str]:
+    """Score the rollouts of `run` with `functions` into a new run in `out`, and return what changed, as lines."""
+    source, target = History(Folder(run)), Folder(out)
+    check_out(target, source.folder)
+    if others := [text for text in overrides if not text.startswith(("reward.", "cluster."))]:
+        raise InputError(f"{others[0]}: rescoring takes only reward.KEY=VALUE and cluster.KEY=VALUE")
+    pins, stored = source.record.pins, source.origin.config
+    # An imported run has no model, and its groups are judged by the default algorithm.
+    base = {key: stored[key] for key in stored if key not in ("cluster", "import")} | {"run.dir": target.url}
+    base |= {"reward.functions": list(functions), "reward.weights": None} | ({} if pins else {"model.name": "unknown"})
+    config, code = changed(base, overrides), Code.read(functions)
+    advantage = config.train.objective.advantage
+    selection = Selection(config, ADVANTAGES.get(advantage) or Code(source.origin.code).load(advantage))
+    parts = source.parts + [part for result in source.evaluations.done.values() for part in result.parts]
+    if not any(part.rows for part in parts):
+        raise InputError(f"{source.folder.url} holds no rollouts")
+    settings = config.model_dump(mode="json", include=None if pins else {"reward"})
+    begun = origin(settings, Code(source.origin.code | code.files))
+    record = Record(**dict(begun), command="rescore", source=redacted(source.folder.url), pins=pins)
+    work, changes = _Work(source.folder, target, source.record.run_id, record.run_id, config, code), Changes()
+    with new_run(target, record) as writer:
+        with _workers(config.cluster, target.url, len(parts)) as (cluster, workers):
+
+            def spread(method: Any) -> list[Any]:
+                shares = ([part.file for part in parts[n :: len(workers)]] for n in range(len(workers)))
+                calls = [cluster.apply(w, method.__name__, method, s) for w, s in zip(workers, shares, strict=True)]
+                wait(calls)
+                return [call.result() for call in calls]
+
+            columns, answers = zip(*spread(work.survey), strict=True)
+            scorer.check(config.scoring, code, set().union(*columns), any(answers))
+            for found in spread(work.rescore):
+                changes.add(found)
+        if changes.error and not changes.sums["train", "new scored"] + changes.sums["eval", "new scored"]:
+            raise RunError(f"no episode could be scored. One error:\n{changes.error}")
+        _commit_steps(writer, source, work, changes, selection)
+        _commit_evaluations(writer, source, changes)
+    return [*changes.lines(), f"Run: {target.url}"]
+
+
+@contextmanager
+def _workers(config: ClusterConfig, owner: str, most: int) -> Iterator[tuple[Cluster, list[Worker]]]:
+    specs = [Spec(f"scorer-{number}") for number in range(min(CPU_COUNT, MAX_LOCAL_WORKERS, most))]
+    try:
+        with open_cluster(config.model_copy(update={"dashboard": False}), None, owner, lambda: specs) as cluster:
+            yield cluster, asyncio.run(wait_for_workers(cluster, config, "scoring", lambda found: found[:most]))
+    except WorkerError as error:
+        raise (InputError if "InputError" in error.kinds else RunError)(f"{error.worker}: {error.cause}") from None
+    except SchedulerLostError as error:
+        raise RunError(str(error)) from None
+
+
+def _moved(parts: list[Part], changes: Changes) -> list[Part]:
+    return [part.model_copy(update={"file": changes.files[part.file.path]}) for part in parts]
+
+
+def _commit_steps(writer: Writer, source: History, work: _Work, changes: Changes, selection: Selection) -> None:
+    """Each step keeps its groups. Their fates and advantages are those that the new rewards would have given."""
+    parts = {part.file.path: part for part in _moved(source.parts, changes)}
+    writer.commit(Generated(parts=list(parts.values())))
+    homes = {f"{work.new_id}-g{lost.position}": path for path in parts for lost in parts[path].missing} | changes.homes
+    kind = Verdict if source.record.pins else TextVerdict
+    for step, outcome in sorted(source.outcomes.items()):
+        planned, entries = source.plans[step], dict[tuple[str, bool], list[Row]]()
+        for entry in tables.read(source.folder, planned.ledger, tables.LEDGER).to_pylist():
+            entries.setdefault((work.renamed(entry["group_id"]), entry["fate"] == "replayed"), []).append(entry)
+        needed = [parts[path] for path in {homes[name] for name, _ in entries}]
+        groups, verdicts = {g.id: g for g in read_groups(writer.folder, needed, work.new_id)}, []
+        for (name, replayed), own in entries.items():
+            group = groups[name]
+            if replayed:
+                used = {work.renamed(entry["trajectory_id"]) for entry in own}
+                chosen = {row.index for row in group.rows if row.trajectory_id in used}
+                taught = selection.replay(group, chosen)
+                verdicts.append(taught or Verdict(group, "replayed", dict.fromkeys(group.rewards(), 0.0), chosen))
+            elif any(entry["fate"] == "stale" for entry in own):
+                verdicts.append(Verdict(group, "stale"))
+            else:
+                verdicts.append(kind(**vars(selection.judge(group))))
+        kept = [metric for metric in outcome.metrics if not metric.name.startswith("reward/")]
+        commit_step(writer, step, verdicts, kept, **planned.model_dump(include={"cursor", "retired", "restored"}))
+
+
+def _commit_evaluations(writer: Writer, source: History, changes: Changes) -> None:
+    """The results of a user's own harness have no rollouts, and stay as they are."""
+    for step, result in sorted(source.evaluations.done.items()):
+        parts, groups = _moved(result.parts, changes), list[Group]()
+        for part in parts:
+            # An episode with no row finds its group by position.
+            by_position: dict[int, Group] = {}
+            for group in read_groups(writer.folder, [part], ""):
+                if (first := by_position.setdefault(group.position, group)) is not group:
+                    first.missing += group.missing
+            groups += by_position.values()
+        kept = [metric for metric in result.metrics if not parts or metric.name == "skipped_prompts"]
+        commit_evaluation(writer, step, parts, groups, kept)

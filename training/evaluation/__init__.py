@@ -1,0 +1,1 @@
+"""Held-out scores of a run's models, during training or apart from it."""

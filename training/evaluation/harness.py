@@ -1,0 +1,78 @@
+"""`eval.command`: the user's own evaluation, run as a program."""
+
+import asyncio
+import json
+import math
+import re
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from dataflow import devices
+from dataflow.processes import kill_group
+from storage.errors import InputError, RunError
+from storage.events import Metric
+from training.config.keys import EvalConfig
+
+MAX_RESULT_BYTES = 64 << 20
+# Runs its arguments, and kills its whole process group once the pipe from us closes, however we end.
+_GUARD = 'exec 3<&0; (read _ <&3; kill -KILL 0) & exec "$@" </dev/null 3<&-'
+
+
+def check(config: EvalConfig) -> None:
+    if config.command and not shutil.which(config.command[0]):
+        raise InputError(f"eval.command: there is no program {config.command[0]}")
+    if config.command and not any("{output}" in argument for argument in config.command):
+        raise InputError("eval.command must name {output}, the folder in which it is to write its results as JSON")
+
+
+async def run(config: EvalConfig, step: int, model: str, output: Path, log: Path) -> list[Metric]:
+    """Run the command, with what it prints going to `log`, and read the JSON that it leaves in `output`."""
+    values = {"model": model, "output": str(output), "step": str(step)}
+    arguments = [re.sub(r"\{(model|output|step)\}", lambda match: values[match[1]], part) for part in config.command]
+    with log.open("wb") as stream:
+        process = await asyncio.create_subprocess_exec(
+            *("sh", "-c", _GUARD, "sh", *arguments),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=stream,
+            stderr=stream,
+            env=devices.original_environment(),
+            process_group=0,
+        )
+    try:
+        async with asyncio.timeout(config.timeout):
+            while process.returncode is None:
+                await asyncio.sleep(0.05)
+    except TimeoutError:
+        raise RunError(f"the command ran past eval.timeout, {config.timeout:g} s") from None
+    finally:
+        kill_group(process.pid)
+        await process.wait()
+    if process.returncode:
+        raise RunError(f"the command exited with status {process.returncode}")
+    metrics = {(m.dataset, m.name): m for path in sorted(output.rglob("*.json")) for m in _read(path)}
+    if not metrics:
+        raise RunError("the command left no JSON file with a number in it in {output}")
+    return list(metrics.values())
+
+
+def _read(path: Path) -> Iterator[Metric]:
+    """{"name": 1.0}, {"data set": {"name": 1.0}}, or either of those under "results", as lm-eval writes it."""
+    if path.stat().st_size > MAX_RESULT_BYTES:
+        raise RunError(f"{path.name} is over {MAX_RESULT_BYTES >> 20} MiB")
+    try:
+        tree = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise RunError(f"{path.name} is not JSON: {error}") from None
+    if isinstance(tree, dict):
+        tree = tree["results"] if isinstance(tree.get("results"), dict) else tree
+        yield from _numbers("command", tree)
+        for dataset, inner in tree.items():
+            yield from _numbers(dataset, inner if isinstance(inner, dict) else {})
+
+
+def _numbers(dataset: str, values: dict[str, Any]) -> Iterator[Metric]:
+    for name, value in values.items():
+        if type(value) in (int, float) and math.isfinite(value) and name not in ("step", "dataset"):
+            yield Metric(dataset, name, value)

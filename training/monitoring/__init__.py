@@ -1,0 +1,1 @@
+"""What a running job tells people: progress, the terminal's display and experiment trackers."""

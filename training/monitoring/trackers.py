@@ -1,0 +1,146 @@
+"""Experiment trackers. Each client has a process of its own, so it can be ended, and never meets the terminal."""
+
+import json
+import math
+import os
+import queue
+import subprocess
+import sys
+import threading
+import time
+from typing import Any, Self
+
+from dataflow.processes import kill_group
+from storage import tables
+from storage.errors import RunError
+from storage.folder import Folder, unique
+from storage.views.overview import clip
+from training.config.credentials import redacted
+from training.config.keys import Config, TrackConfig
+from training.monitoring.progress import Evaluated, Progress, StepDone
+from training.monitoring.tracker_process import CLIENTS, CLOSE_SECONDS, COLUMNS
+from training.preflight import require
+
+CALL_SECONDS = 120.0
+MAX_WAITING = 1000
+SAMPLES_EVERY = 10
+CELL_LENGTH = 8000
+
+
+def check(track: TrackConfig) -> None:
+    """Raise InputError if a tracker that is asked for is not installed."""
+    for name in ("swanlab", "tensorboard"):
+        if getattr(track, name).enabled:
+            require(name, f"track.{name}", name)
+
+
+class Trackers:
+    """Sends what `progress` reports to the trackers of `config`. Leaving the block waits `CLOSE_SECONDS` at most.
+
+    With `own_run` it logs to a new tracker run in the training run's group, as an evaluator in another process must.
+    """
+
+    def __init__(self, config: Config, folder: Folder, run_id: str, progress: Progress, own_run: bool = False) -> None:
+        self._progress, self._trackers = progress, []
+        for name in (name for name in CLIENTS if getattr(config.track, name).enabled):
+            settings = getattr(config.track, name).model_dump(exclude={"enabled"})
+            settings["config"] = redacted(config.model_dump(mode="json"))
+            if name == "tensorboard":
+                settings["dir"] = os.path.expanduser(settings["dir"] or f"{folder.url}/logs/tensorboard")
+                settings["dir"] += "/eval" * own_run
+            else:
+                title = settings["name"] or folder.url.rpartition("/")[2]
+                settings |= {"id": run_id, "name": title, "group": settings["group"] or run_id}
+                if own_run:
+                    settings |= {"id": f"{run_id}-{unique()}", "name": f"{title}-eval", "job_type": "eval"}
+            self._trackers.append(_Tracker(name, settings, folder, progress))
+
+    def __enter__(self) -> Self:
+        self._progress.listeners += [tracker.put for tracker in self._trackers]
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        status = "finished" if kind is None else "failed" if issubclass(kind, Exception) else "stopped"
+        deadline = time.monotonic() + CLOSE_SECONDS
+        started = [tracker for tracker in self._trackers if tracker.thread.is_alive()]
+        for tracker in self._trackers:
+            self._progress.listeners.remove(tracker.put)
+            tracker.waiting.put(status)
+        for tracker in started:
+            tracker.thread.join(deadline - time.monotonic())
+            if tracker.thread.is_alive():
+                tracker.give_up(f"It had not closed {CLOSE_SECONDS:g} s after the end")
+
+
+class _Tracker:
+    """The driver's end of one tracker. Its thread and its process start with the first event."""
+
+    def __init__(self, name: str, settings: dict[str, Any], folder: Folder, progress: Progress) -> None:
+        self._name, self._settings, self._folder, self._progress = name, settings, folder, progress
+        self._process: subprocess.Popen[bytes] | None = None
+        self._off = threading.Lock()
+        self.waiting: queue.SimpleQueue[StepDone | Evaluated | str] = queue.SimpleQueue()
+        self.thread = threading.Thread(target=self._serve, name=name, daemon=True)
+
+    def put(self, event: StepDone | Evaluated) -> None:
+        if self.waiting.qsize() >= MAX_WAITING:
+            self.give_up(f"It has fallen {MAX_WAITING:,} steps behind")
+        if not self._off.locked():
+            self.waiting.put(event)
+            if self.thread.ident is None:
+                self.thread.start()
+
+    def give_up(self, why: str) -> None:
+        if self._off.acquire(blocking=False):
+            self._progress.warn(f"track.{self._name} is off from here on; the run directory has every number. {why}")
+        self._kill()
+
+    def _kill(self) -> None:
+        if self._process and self._process.poll() is None:
+            kill_group(self._process.pid)
+
+    def _serve(self) -> None:
+        environment = {"WANDB_ERROR_REPORTING": "false"} | os.environ
+        environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
+        # It would lead the client to the service that holds a notebook's own W&B run.
+        environment.pop("WANDB_SERVICE", None)
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "training.monitoring.tracker_process", self._name, str(os.getpid())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env=environment,
+                start_new_session=True,
+            )
+            with self._process:
+                try:
+                    self._call(self._settings)
+                    while not isinstance(event := self.waiting.get(), str):
+                        self._call(self._request(event))
+                    self._call(event)
+                except Exception as error:
+                    self.give_up(str(error))
+        except OSError as error:
+            self.give_up(str(error))
+
+    def _call(self, request: object) -> None:
+        assert self._process and self._process.stdin and self._process.stdout
+        timer = threading.Timer(CALL_SECONDS, self.give_up, [f"It did not answer for {CALL_SECONDS:g} s"])
+        timer.daemon = True
+        timer.start()
+        try:
+            self._process.stdin.write(json.dumps(request).encode() + b"\n")
+            self._process.stdin.flush()
+            if error := json.loads(self._process.stdout.readline() or '"Its process has died"'):
+                raise RunError(error)
+        finally:
+            timer.cancel()
+
+    def _request(self, event: StepDone | Evaluated) -> list[Any]:
+        kind = "train" if isinstance(event, StepDone) else "eval"
+        numbers = {"/".join(filter(None, (kind, *names))): x for *names, x in event.metrics if math.isfinite(x)}
+        sampled = kind == "eval" or event.step % SAMPLES_EVERY == 0 or event.step in (1, self._progress.steps)
+        rows = tables.take(self._folder, event.rows if sampled else [], COLUMNS).to_pylist()
+        cells = [[clip(cell, CELL_LENGTH) if isinstance(cell, str) else cell for cell in row.values()] for row in rows]
+        return [kind, event.step, numbers, cells]

@@ -1,0 +1,101 @@
+"""Which prompts are worth drawing. It knows only groups that have a fate, so a resumed run decides the same."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from rollout.records import derive_seed
+from storage import prompts
+from storage.folder import Folder
+from storage.groups import Group
+from storage.history import History
+from training.config.keys import Config
+
+
+class Attempt(NamedTuple):
+    """A prompt's newest scored group."""
+
+    passes: int
+    scored: int
+    position: int
+
+
+class Curriculum:
+    def __init__(self, config: Config, size: int) -> None:
+        """`size` is the number of prompts in an epoch."""
+        self._config, self._size = config.filter, size
+        self._seed, self._group_size = config.run.seed, config.rollout.group_size
+        self._needed = self._config.retire_above is not None or self._config.favour_mixed
+        self._newest: dict[str, Attempt] = {}
+        self._retired: dict[str, None] = {}
+        self._changes: dict[str, bool] = {}
+        """Whether each prompt whose state the log does not yet know is now retired."""
+        self._cursor = 0
+        for path in self._config.history:
+            self._learn(History(Folder(path)), None)
+
+    @property
+    def retired(self) -> int:
+        return len(self._retired)
+
+    def resume(self, history: History, present: Iterable[str]) -> None:
+        """Take up the run's own state. `present` gives the ids of its prompts, and is read only to use a history."""
+        self._cursor, self._retired = history.cursor, dict.fromkeys(history.retired())
+        self._learn(history, history.cursor)
+        if self._config.retire_above is None:
+            self._restore(list(self._retired))
+        elif not history.plans and self._newest:
+            self._newest = {key: self._newest[key] for key in present if key in self._newest}
+            self._retire(-1)
+
+    def skips(self, prompt_id: str, position: int) -> bool:
+        if prompt_id in self._retired:
+            return True
+        if not self._config.favour_mixed or prompt_id not in self._newest:
+            return False
+        return derive_seed(self._seed, "favour", position) / 2**63 > self._chance_of_mixed(self._newest[prompt_id])
+
+    def observe(self, groups: Sequence[Group], cursor: int) -> tuple[list[str], list[str]]:
+        """Learn from a step's groups. Returns the prompts retired, and those restored, since the last plan."""
+        for group in groups if self._needed else ():
+            if outcomes := [row.passed for row in group.episodes() if row.reward is not None]:
+                self._newest[group.prompt_id] = Attempt(outcomes.count(True), len(outcomes), group.position)
+        if self._config.retire_above is not None and cursor // self._size > self._cursor // self._size:
+            retry = list(self._retired)[: math.ceil(self._config.retry_fraction * len(self._retired))]
+            self._retire(self._cursor // self._size * self._size)
+            self._restore(retry)
+        changes, self._changes, self._cursor = self._changes, {}, cursor
+        return [key for key in changes if changes[key]], [key for key in changes if not changes[key]]
+
+    def _restore(self, prompt_ids: list[str]) -> None:
+        for prompt_id in prompt_ids:
+            del self._retired[prompt_id]
+            self._changes[prompt_id] = False
+
+    def _retire(self, since: int) -> None:
+        """Retire the easiest of the prompts tried from position `since` on. One always stays."""
+        rates = {key: seen.passes / seen.scored for key, seen in self._newest.items() if seen.position >= since}
+        easy = [
+            key for key, rate in rates.items() if rate > (self._config.retire_above or 0) and key not in self._retired
+        ]
+        active = self._size - len(self._retired)
+        limit = min(int(self._config.max_retire_fraction * active), active - 1)
+        for prompt_id in sorted(easy, key=lambda key: (-rates[key], key))[:limit]:
+            self._retired[prompt_id], self._changes[prompt_id] = None, True
+
+    def _learn(self, history: History, before: int | None) -> None:
+        """Read a run's groups: this run's up to the position `before`, or all of another's."""
+        if self._needed:
+            groups = prompts.attempts(history.folder, history.parts)
+            groups = groups[(groups.scored > 0) & (before is None or groups.position < before)]
+            for row in groups.itertuples():
+                self._newest[row.prompt_id] = Attempt(row.passes, row.scored, -1 if before is None else row.position)
+
+    def _chance_of_mixed(self, seen: Attempt) -> float:
+        """That a new group has both a pass and a failure, under Jeffreys' prior. No prompt's is near 0."""
+        total, size = seen.scored + 1, max(2, self._group_size)
+        alike = (
+            math.prod((count + 0.5 + n) / (total + n) for n in range(size))
+            for count in (seen.passes, seen.scored - seen.passes)
+        )
+        return 1 - sum(alike)

@@ -1,0 +1,171 @@
+"""Stored groups for each step, from this run or from others."""
+
+import asyncio
+import json
+import random
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dataflow.errors import WorkerError
+from dataflow.placement import TRAINER
+from rollout.chat.template import Chat
+from rollout.records import derive_seed
+from storage import tables
+from storage.errors import InputError, RunError
+from storage.events import Generated, Part, Pins
+from storage.folder import File, Folder
+from storage.groups import COLUMNS, Group, read_groups, summarise
+from storage.history import History
+from storage.models import model_folder
+from storage.query import Query
+from storage.writer import Writer
+from training.planning.selection import Selection, Verdict
+from training.preflight import Inputs
+from training.workers.cluster import RunCluster
+
+GROUPS_A_FILE = 256
+
+
+class Candidate(NamedTuple):
+    group_id: str
+    folder: Folder
+    file: File
+
+
+class Replay:
+    def __init__(self, inputs: Inputs, selection: Selection, folder: Folder) -> None:
+        """Reads and checks the sources, and changes nothing."""
+        self._inputs, self._selection, self._folder = inputs, selection, folder
+        self._config = config = inputs.config
+        self._query = None if config.replay.query is None else Query(config.replay.query, tables.TRAJECTORIES)
+        sources = [folder if name == "self" else Folder(name) for name in config.replay.sources or ["self"]]
+        self._own = any(source.url == folder.url for source in sources)
+        self._window: deque[Candidate] = deque(maxlen=config.replay.window)
+        found = {c.group_id: c for source in sources if source.url != folder.url for c in self._scan(source)}
+        self._others = sorted(found.values(), key=lambda candidate: derive_seed(config.run.seed, candidate.group_id))
+        # No more are copied in than the run can use.
+        del self._others[config.run.steps * config.replayed_per_step :]
+
+    def check_offline(self, history: History | None) -> None:
+        """With nothing generated, there must be something to replay from the start."""
+        if history and self._own:
+            self.resume(history)
+        if not self._others and not self._window:
+            raise InputError("replay.fraction is 1, and there is nothing to replay: name a run in replay.sources")
+
+    def resume(self, history: History) -> None:
+        cursor = history.cursor
+        found: list[tuple[int, Candidate]] = []
+        drawn = [part for part in history.parts if part.positions and self._own]
+        for part in sorted(drawn, key=lambda part: max(part.positions), reverse=True):
+            if len(found) >= self._config.replay.window and max(part.positions) < min(found)[0]:
+                break
+            groups = [g for g in read_groups(self._folder, [part], history.record.run_id) if g.position < cursor]
+            found += [(group.position, candidate) for group, candidate in self._own_candidates(groups)]
+        self._window.clear()
+        self._window.extend(candidate for _, candidate in sorted(found, key=lambda pair: pair[0]))
+
+    async def copy_in(self, site: RunCluster, writer: Writer, history: History) -> None:
+        """Copy the other runs' groups into this one, so that it no longer depends on them. A worker moves the rows."""
+        copied = [part for part in history.parts if part.replayed]
+        homes = {group.id: group.rows[0].file for group in read_groups(self._folder, copied, "")}
+        needed = sorted((c for c in self._others if c.group_id not in homes), key=lambda candidate: candidate.file)
+        for start in range(0, len(needed), GROUPS_A_FILE):
+            some, worker = needed[start : start + GROUPS_A_FILE], next(iter(site.held[TRAINER]))
+            try:
+                call = site.cluster.apply(worker, "copy", copy_groups, some, self._folder, self._inputs.pins)
+                part = await asyncio.wrap_future(call)
+            except WorkerError as error:
+                raise RunError(f"rows could not be copied from {some[0].folder.url}: {error.cause}") from None
+            writer.commit(Generated(parts=[part]))
+            homes |= dict.fromkeys((candidate.group_id for candidate in some), part.file)
+        self._others = [Candidate(c.group_id, self._folder, homes[c.group_id]) for c in self._others]
+
+    def observe(self, groups: Sequence[Group]) -> None:
+        """Fresh groups that have met their fate may be replayed from now on."""
+        if self._own:
+            self._window.extend(candidate for _, candidate in self._own_candidates(groups))
+
+    def take(self, step: int) -> list[Verdict]:
+        pool, seed = [*self._others, *self._window], self._config.run.seed
+        count = min(self._config.replayed_per_step, len(pool))
+        if self._window:
+            chosen = random.Random(derive_seed(seed, "replay", step)).sample(pool, count)
+        else:
+            # A fixed set is gone through in turn, so that each group is used once before any is used again.
+            chosen = [pool[((step - 1) * count + n) % len(pool)] for n in range(count)]
+        verdicts: dict[str, Verdict] = {}
+        for file in dict.fromkeys(candidate.file for candidate in chosen):
+            verdicts |= {verdict.group.id: verdict for verdict in self._verdicts(self._folder, file)}
+        return [verdicts[candidate.group_id] for candidate in chosen if candidate.group_id in verdicts]
+
+    def _matching(self, folder: Folder, file: File) -> set[int] | None:
+        if self._query is None:
+            return None
+        return set(self._query.rows(tables.read(folder, file, columns=self._query.columns)).tolist())
+
+    def _verdicts(self, folder: Folder, file: File) -> Iterator[Verdict]:
+        if (chosen := self._matching(folder, file)) != set():
+            groups = summarise(Part(file=file, rows=0), tables.read(folder, file, columns=COLUMNS), "")
+            yield from filter(None, (self._selection.replay(group, chosen) for group in groups))
+
+    def _own_candidates(self, groups: Iterable[Group]) -> Iterator[tuple[Group, Candidate]]:
+        matching: dict[File, set[int] | None] = {}
+        for group in (group for group in groups if self._selection.judge(group).fate == "trained"):
+            file = group.rows[0].file
+            if file not in matching:
+                matching[file] = self._matching(self._folder, file)
+            if self._selection.replay(group, matching[file]):
+                yield group, Candidate(group.id, self._folder, file)
+
+    def _scan(self, source: Folder) -> list[Candidate]:
+        history = History(source)
+        pins = history.record.pins
+        if pins and pins.tokenizer != self._inputs.pins.tokenizer:
+            raise InputError(f"replay.sources: {source.url} has another tokenizer, that of {pins.model}")
+        if not pins and self._config.train.objective.loss != "sft":
+            raise InputError(
+                f'replay.sources: {source.url} holds text with no logprobs, so it needs train.algorithm="sft"'
+            )
+        parts = list(history.parts)
+        # Held-out rollouts are trained on only when they are asked for.
+        if history.record.command == "eval" or (self._query and "split" in self._query.columns):
+            parts += [part for result in history.evaluations.done.values() for part in result.parts]
+        found = [Candidate(v.group.id, source, part.file) for part in parts for v in self._verdicts(source, part.file)]
+        if not found:
+            if self._query and not any(self._matching(source, part.file) for part in parts):
+                raise InputError(f"replay.query {self._query.text!r} matches no row of {source.url}")
+            raise InputError(f"replay.sources: {source.url} has no group whose rewards vary, so nothing to learn from")
+        return found
+
+
+def copy_groups(candidates: Sequence[Candidate], target: Folder, pins: Pins) -> Part:
+    """Write whole groups into `target` as one file. Imported text is tokenised on the way, once."""
+    wanted: dict[tuple[str, File], list[str]] = {}
+    for candidate in candidates:
+        wanted.setdefault((candidate.folder.url, candidate.file), []).append(candidate.group_id)
+    table = pa.concat_tables(
+        tables.read(Folder(url), file).filter(pc.field("group_id").isin(ids)) for (url, file), ids in wanted.items()
+    )
+    if table["token_ids"].null_count:
+        chat = Chat.load(str(model_folder(pins.model, pins.revision)))
+        rows = [row if row["token_ids"] is not None else row | _tokens(chat, row) for row in table.to_pylist()]
+        table = pa.Table.from_pylist(rows, tables.TRAJECTORIES)
+    file = tables.write(target, tables.place("trajectories/train", 0), table)
+    return Part(file=file, rows=len(table), replayed=True)
+
+
+def _tokens(chat: Chat, row: dict[str, Any]) -> dict[str, Any]:
+    # A prompt that was dumped as messages has met no template yet.
+    task = json.loads(row["task"])
+    segment = chat.segment(row["prompt"] if task["is_text"] else chat.render(task["messages"]), row["completion"])
+    lists = {
+        name: getattr(segment, name)[: chat.context_length]
+        for name in ("token_ids", "loss_mask", "logprobs", "versions")
+    }
+    sampled = sum(lists["loss_mask"])
+    return lists | {"prompt_tokens": len(lists["token_ids"]) - sampled, "completion_tokens": sampled}

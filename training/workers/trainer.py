@@ -1,0 +1,239 @@
+"""The driver's side of the trainer: it forms the ranks, and after any failure forms them again from the log."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Literal, TypeVar
+from urllib.parse import urlsplit
+
+from dataflow.errors import WorkerError, WorkerLostError
+from dataflow.group import Each, WorkerGroup
+from dataflow.placement import TRAINER, Worker, trainer_order
+from storage.events import Execution, Planned, Saved
+from storage.folder import File, unique
+from storage.history import History
+from storage.writer import SCRATCH, Writer
+from training.preflight import Inputs
+from training.trainer.messages import MICRO_BATCH_TOKENS, PolicySetup, Result
+from training.workers.cluster import FailurePolicy, RunCluster, out_of_memory
+
+T = TypeVar("T")
+
+
+class Trainer:
+    def __init__(self, site: RunCluster, budget: FailurePolicy, cls: type | None, inputs: Inputs) -> None:
+        self._site, self._budget, self._cls, self._config = site, budget, cls or _rank, inputs.config
+        config = inputs.config
+        self._setup = PolicySetup(
+            model=inputs.pins.model,
+            revision=inputs.pins.revision,
+            dtype=config.model.dtype,
+            lora_rank=config.model.lora_rank,
+            seed=config.run.seed,
+            activation_checkpointing=config.train.activation_checkpointing,
+            cpu_offload=config.train.cpu_offload,
+            chat_template=inputs.chat_template,
+        )
+        self._workers = site.layout.roles[TRAINER]
+        self._wanted = len(self._workers)
+        self.micro_batch_tokens = (
+            config.train.micro_batch_tokens or MICRO_BATCH_TOKENS["gpu" if self._workers[0].gpus else "cpu"]
+        )
+        self._ceiling: int | None = None
+        """Set once memory has run out: no micro-batch is larger from then on."""
+        self._past_ceiling: int | None = None
+        """The same for steps that are rolled forward, whose rounding it would change. Set only if they did not fit."""
+        self._checkpoints: dict[int, Saved] = {}
+        self._group: WorkerGroup | None = None
+        self._writer: Writer | None = None
+        self._current = False
+
+    async def start(self) -> None:
+        """Load the starting model. This needs no run directory."""
+        await self._guarded(lambda group: asyncio.sleep(0))
+
+    async def catch_up(self, writer: Writer, checkpoints: dict[int, Saved]) -> None:
+        """Reach the last step that the log has an outcome for. The keeper goes on adding to `checkpoints`."""
+        self._writer, self._checkpoints, self._current = writer, checkpoints, False
+        await self.start()
+
+    @property
+    def ranks(self) -> int:
+        return self._wanted
+
+    async def resize(self, ranks: int) -> None:
+        """Go on with `ranks` of the workers that were laid out."""
+        if self._group:
+            await self._site.close(self._group)
+            self._group, self._workers, self._wanted = None, self._site.layout.roles[TRAINER][:ranks], ranks
+
+    async def train(self, planned: Planned, like: Execution | None = None) -> tuple[Result, Execution]:
+        async def work(group: WorkerGroup) -> tuple[Result, Execution]:
+            threads = self._site.layout.threads(TRAINER, group.workers[0])
+            own = Execution(ranks=len(group), threads=threads, micro_batch_tokens=self.micro_batch_tokens)
+            execution = self._possible(like or own, self._ceiling)
+            call = group.train(self._site.folder, planned.plan, execution, self._config.track.tensors)
+            return (await self._site.call(group, call))[0], execution
+
+        return await self._guarded(work)
+
+    async def publish(self, step: int) -> list[str]:
+        async def work(group: WorkerGroup) -> list[str]:
+            return (await self._site.call(group, group.publish(self._site.folder, f"{SCRATCH}/{step}-{unique()}")))[0]
+
+        return await self._guarded(work)
+
+    async def save(self, what: Literal["checkpoint", "model"], step: int) -> Saved:
+        """Write the present state, durably. It is not yet committed."""
+
+        async def work(group: WorkerGroup) -> Saved:
+            return await self._seal(group, what, step, await self._write(group, what, step))
+
+        return await self._guarded(work)
+
+    async def begin_checkpoint(self, step: int) -> Callable[[], Awaitable[Saved | None]]:
+        """Write a checkpoint, and return what makes it durable while training goes on. A lost rank loses it."""
+
+        async def work(group: WorkerGroup) -> tuple[WorkerGroup, str]:
+            return group, await self._write(group, "checkpoint", step)
+
+        group, path = await self._guarded(work)
+
+        async def finish() -> Saved | None:
+            try:
+                return await self._seal(group, "checkpoint", step, path)
+            except WorkerError as error:
+                if "OSError" in error.kinds:
+                    self._budget.record(error)
+                return None
+
+        return finish
+
+    def record(self, message: str) -> None:
+        self._site.record(TRAINER, None, message)
+
+    async def _write(self, group: WorkerGroup, what: str, step: int) -> str:
+        path = f"{what}s/step-{step:06}-{unique()}"
+        await self._site.call(group, group.save(self._site.folder, what, path))
+        return path
+
+    async def _seal(self, group: WorkerGroup, what: Literal["checkpoint", "model"], step: int, path: str) -> Saved:
+        files: list[list[File]] = await self._site.call(group, group.seal(self._site.folder, path))
+        return Saved(what=what, step=step, path=path, files=[file for own in files for file in own])
+
+    def _possible(self, execution: Execution, ceiling: int | None) -> Execution:
+        tokens = min(execution.micro_batch_tokens, ceiling or execution.micro_batch_tokens)
+        return Execution(ranks=len(self._workers), threads=execution.threads, micro_batch_tokens=tokens)
+
+    async def _guarded(self, work: Callable[[WorkerGroup], Awaitable[T]]) -> T:
+        failed_at, losses = None, 0
+        while True:
+            try:
+                if self._writer and not (self._group and self._current):
+                    await self._roll_forward(self._writer)
+                    self._current = True
+                group = self._group or await self._form()
+                if failed_at is not None:
+                    message = f"formed again with {len(group)} rank(s)"
+                    self._site.record(TRAINER, None, message, recovered_in=time.monotonic() - failed_at)
+                    failed_at = None
+                return await work(group)
+            except WorkerError as raised:
+                failed_at, error = failed_at or time.monotonic(), await self._blame(raised)
+            self._budget.record(error)
+            losses += isinstance(error, WorkerLostError) and self._current
+            # On a CPU, running out of memory looks like a rank that dies again and again at one step.
+            if out_of_memory(error) or losses > 2:
+                self._ceiling = max(1, (self._ceiling or self.micro_batch_tokens) // 2)
+                if out_of_memory(error) and not self._current:
+                    self._past_ceiling = self._ceiling
+                self._site.record(TRAINER, None, f"trying micro-batches of {self._ceiling} tokens")
+            if self._group:
+                await self._site.discard(self._group, error)
+            self._group, self._workers = None, await self._replacements()
+
+    async def _blame(self, error: WorkerError) -> WorkerError:
+        """When a rank dies, the first to say so is often a peer with a broken connection."""
+        if len(self._workers) > 1 and not isinstance(error, WorkerLostError):
+            await asyncio.sleep(0.2)
+            await asyncio.wrap_future(self._site.cluster.workers())
+            for rank, worker in enumerate(self._workers):
+                if not self._site.cluster.alive(worker):
+                    return WorkerLostError(TRAINER, rank, str(worker), "its worker has died")
+        return error
+
+    async def _replacements(self) -> list[Worker]:
+        site, deadline = self._site, time.monotonic() + self._site.config.timeout
+        while True:
+            free = await site.free(TRAINER)
+            alive = [worker for worker in self._workers if site.cluster.alive(worker)]
+            free = [w for w in free if not any(w.gpus and (w.host, w.gpus) == (a.host, a.gpus) for a in alive)]
+            workers = (alive + trainer_order(free, self._wanted))[: self._wanted]
+            if len(workers) == self._wanted or (workers and time.monotonic() > deadline):
+                site.held[TRAINER] = set(workers)
+                return workers
+            if time.monotonic() > deadline:
+                raise self._budget.give_up(f"no trainer rank is left, and none came within {site.config.timeout:g} s")
+            await asyncio.sleep(0.1)
+
+    async def _form(self) -> WorkerGroup:
+        site, workers = self._site, self._workers
+        self._current = False
+        self._group = group = WorkerGroup(
+            site.cluster,
+            workers,
+            TRAINER,
+            self._cls,
+            self._setup,
+            rank=Each(range(len(workers))),
+            ranks=len(workers),
+            ip=Each(_addresses(workers)),
+            gpus=Each([worker.gpus for worker in workers]),
+            threads=site.layout.threads(TRAINER, workers[0]),
+            timeout=site.config.call_timeout,
+        )
+        site.groups.add(group)
+        ip, port = await site.call(group, group[0].listen())
+        plain = (await site.call(group, group.join(ip, port, self._config.track.tensors.modules)))[0]
+        if plain and not self._writer:
+            site.progress.note(f"This model is trained on plain rows, not prefix trees: {plain}.")
+        return group
+
+    async def _roll_forward(self, writer: Writer) -> None:
+        site, history, checkpoints = self._site, History(writer.folder), self._checkpoints
+        while (saved := checkpoints.get(max(checkpoints, default=0))) and not await self._restore(saved):
+            checkpoints.pop(saved.step, None)
+            writer.remove(saved)
+        group = self._group or await self._form()
+        for step in range(saved.step + 1 if saved else 1, history.step + 1):
+            site.progress.doing, outcome = f"rolling forward through step {step}", history.outcomes[step]
+            if any(outcome.applied) and outcome.execution:
+                plan, execution = history.plans[step].plan, self._possible(outcome.execution, self._past_ceiling)
+                await site.call(group, group.roll_forward(site.folder, plan, execution, outcome.applied))
+
+    async def _restore(self, checkpoint: Saved) -> bool:
+        group = self._group or await self._form()
+        try:
+            await self._site.call(group, group.restore(self._site.folder, checkpoint))
+        except WorkerError as error:
+            if "DamageError" not in error.kinds:
+                raise
+            self._site.record(TRAINER, None, f"{error.cause}. Going back to the checkpoint before it.")
+            # Other ranks may have loaded their part of it.
+            await self._site.close(group)
+            self._group = None
+        return self._group is not None
+
+
+def _rank(*args: Any, **kwargs: Any) -> Any:
+    """Imported on the worker, so that the driver does not load FSDP."""
+    from training.trainer.rank import Rank
+
+    return Rank(*args, **kwargs)
+
+
+def _addresses(workers: Sequence[Worker]) -> list[str]:
+    """Ranks on one machine meet on loopback. Otherwise each uses the address by which Dask knows it."""
+    if len({worker.host for worker in workers}) == 1:
+        return ["127.0.0.1"] * len(workers)
+    return [urlsplit(worker.address).hostname or "" for worker in workers]
