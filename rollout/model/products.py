@@ -58,7 +58,8 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
         # Under an adapter the weight is frozen, and its inputs need not be kept.
         ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
-        return product(inputs, weight.T)
+        # oneDNN's result is a view, and autograd forbids changing in place a view that a Function has made.
+        return product(inputs, weight.T).detach()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:

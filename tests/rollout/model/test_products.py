@@ -45,3 +45,15 @@ def test_a_linear_layer_keeps_its_outputs_and_gradients(rows, bias, frozen):
         return outputs, [torch.autograd.grad(loss, trained, retain_graph=True) for loss in losses]
 
     torch.testing.assert_close(results(ours), results(plain))
+
+
+@pytest.mark.parametrize("rows", [(7,), (1, 7), (3, 7)])
+def test_a_linear_layers_output_can_be_changed_in_place(rows):
+    plain = torch.nn.Linear(6, 4, bias=False)
+    ours, inputs = copy.deepcopy(plain), torch.randn(*rows, 6)
+    products.use_in_linear_layers(ours)
+    for layer in (plain, ours):
+        outputs = layer(inputs)
+        outputs.view(-1, 4)[3, 2] += 1
+        outputs.relu_().square().sum().backward()
+    torch.testing.assert_close(ours.weight.grad, plain.weight.grad)
