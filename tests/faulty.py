@@ -3,6 +3,7 @@
 import os
 import threading
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -11,7 +12,12 @@ from training.trainer.rank import Rank
 
 
 class RecordingRank(Rank):
-    """Keeps the whole weights and gradients that each update starts from."""
+    """Keeps the whole weights and gradients that each update starts from. `library` is mkl or onednn, if given."""
+
+    def __init__(self, setup, rank, ranks, ip, gpus, threads, timeout, library=None):
+        super().__init__(setup, rank, ranks, ip, gpus, threads, timeout)
+        if library:
+            self._stack.enter_context(mock.patch("rollout.model.products._on_intel", lambda: library == "mkl"))
 
     def join(self, *args):
         answer, step, self._recorded = super().join(*args), self._optimiser.step, []
@@ -49,7 +55,7 @@ class FullDiskRank(Rank):
 
 
 def whole(tensor):
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).clone()
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).to("cpu", copy=True)
 
 
 def first_time(marker):

@@ -76,6 +76,11 @@ def reinforce(tokens):
     return -tokens.advantages * tokens.logprobs
 
 
+def reinforce_on_a_gpu(tokens):
+    assert tokens.logprobs.is_cuda
+    return reinforce(tokens)
+
+
 def not_finite(tokens):
     return tokens.logprobs * float("inf")
 

@@ -17,7 +17,7 @@ from rollout.engines.config import EngineSetup
 from rollout.engines.decoders import Decoder, PaddedDecoder, TreeDecoder
 from rollout.engines.weights import Weights
 from rollout.model import onednn
-from rollout.model.attention import why_no_tree
+from rollout.model.capabilities import why_no_tree
 from rollout.model.loading import compute_dtype, device_for, load_model
 from rollout.records import Completion, Sampling
 
@@ -34,6 +34,8 @@ class Request:
 
 
 class BuiltinEngine:
+    """Owns a copy of the model, the queue of requests, and the thread that decodes them."""
+
     def __init__(self, setup: EngineSetup) -> None:
         self._device = device = device_for(setup.gpus)
         self._new_thread = partial(ThreadPoolExecutor, 1, "engine", torch.set_num_threads, (setup.threads,))

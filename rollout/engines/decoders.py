@@ -49,14 +49,14 @@ class TreeDecoder:
     def _tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(values, dtype=torch.long, device=self._device)
 
-    def _room(self, layer: int, like: Tensor) -> Tensor:
+    def _room(self, layer: int, key: Tensor) -> Tensor:
         """The layer's cache, large enough for every slot."""
         old, slots, length = self._cache.get(layer), len(self._lengths), max(self._lengths)
         if old is not None and old.shape[1] >= slots and old.shape[3] >= length:
             return old
         slots = max(1 << (slots - 1).bit_length(), 0 if old is None else old.shape[1])
         # Zeros, because attention multiplies what lies past a sequence's end by 0, and that must not be NaN.
-        new = self._cache[layer] = like.new_zeros(2, slots, like.shape[1], length + self._spare, like.shape[3])
+        new = self._cache[layer] = key.new_zeros(2, slots, key.shape[1], length + self._spare, key.shape[3])
         if old is not None:
             new[:, : old.shape[1], :, : old.shape[3]] = old[:, :, :, : new.shape[3]]
         return new
@@ -70,8 +70,8 @@ class TreeDecoder:
         seen = torch.arange(longest, device=self._device) < lengths[:, None]
         mask = torch.where(seen, 0.0, -torch.inf).to(self._model.dtype)[:, None, None]
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-            cache = self._room(layer, key)
+        def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+            cache = self._room(module.layer_idx, key)
             if len(moved):
                 cache[:, moved, :, :longest] = cache[:, sources, :, :longest]
             cache[0, slots, :, positions], cache[1, slots, :, positions] = key[:, :, 0], value[:, :, 0]
@@ -94,11 +94,11 @@ class TreeDecoder:
         positions, index = self._tensor(forest.depth[nodes]), self._tensor(nodes)
         inner = attention.in_blocks(forest, self._device, self._model.dtype)
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-            cache = self._room(layer, key)
+        def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+            cache = self._room(module.layer_idx, key)
             for half, tensor in zip(cache, (key, value), strict=True):
                 half[homes, :, positions] = tensor[0].transpose(0, 1)[index]
-            return inner(layer, query, key, value, scale)
+            return inner(module, query, key, value, scale)
 
         states = attention.forest_states(self._model, forest, attend, self._device)
         return states[self._tensor([path[-1] for path in forest.paths])]

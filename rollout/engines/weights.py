@@ -44,6 +44,8 @@ class Packed:
 
 
 class Weights:
+    """Owns the engine's parameters and adapter, and replaces them from files."""
+
     def __init__(self, model: Any, pack: bool) -> None:
         self._model = model.requires_grad_(False)
         self._packed = list(_pack(model)) if pack else []

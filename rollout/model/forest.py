@@ -33,6 +33,12 @@ class Forest:
             end[path] = start = stop
         return cls(tokens, depth, end, paths)
 
+    def padded(self, size: int) -> "Forest":
+        """With lone roots added, up to `size` nodes. No path leads through them."""
+        extra = (0, size - len(self.end))
+        end = np.concatenate([self.end, np.arange(len(self.end), size) + 1])
+        return Forest(np.pad(self.tokens, extra), np.pad(self.depth, extra), end, self.paths)
+
 
 def pack(sequences: Sequence[np.ndarray], budget: int, multiple: int = 1, share: bool = True) -> list[list[int]]:
     """Cut `sequences` into the fewest packs of at most `budget` nodes, as even as can be. A longer one goes alone.

@@ -100,7 +100,9 @@ class TrainConfig(Section):
     micro_batch_tokens: int | None = Field(None, ge=1)
     """Distinct tokens in one forward pass. By default 512 on a CPU and 8,192 on a GPU."""
     activation_checkpointing: bool | None = None
-    """Compute each layer again in the backward pass, to save memory. By default on a GPU only."""
+    """Compute each layer again in the backward pass, to save memory. By default only once a GPU is half full."""
+    compile: bool = True
+    """On a GPU, compile the model's layers with torch.compile. It slows the first step, and speeds up the others."""
     cpu_offload: bool = False
     """Keep master weights and optimiser state in a GPU's host memory."""
 

@@ -12,8 +12,8 @@ from rollout.model.forest import Forest
 from rollout.model.products import add_product, product
 
 # How many logits exist at once, and how many are kept for the backward pass in place of computing them again.
-CHUNK = {"cpu": 1 << 23, "cuda": 1 << 28}
-KEPT = {"cpu": 1 << 25, "cuda": 1 << 29}
+CHUNK = 1 << 23
+KEPT = 1 << 25
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,9 @@ class Sequence:
 
 def over_tree(model: Any, rows: list[Sequence], device: torch.device) -> tuple[Tensor, Tensor]:
     forest, weight = Forest.of([row.inputs for row in rows]), model.get_output_embeddings().weight
-    on_gpu = device.type == "cuda"
-    attend = attention.flexible(forest, device) if on_gpu else attention.in_blocks(forest, device, weight.dtype)
-    states = attention.forest_states(model, forest, attend, device)
-    nodes = np.concatenate([path[row.sampled - 1] for row, path in zip(rows, forest.paths, strict=True)])
-    temperatures, targets = _targets(rows)
+    states = attention.forest_states(model, forest, attention.in_blocks(forest, device, weight.dtype), device)
+    nodes = predicting_nodes(rows, forest)
+    temperatures, targets = temperatures_and_targets(rows)
     # Rows that share a node, at one temperature, share its logits too.
     distinct, inverse = np.unique(np.stack([nodes, temperatures]), axis=1, return_inverse=True)
     chosen, source, ids = (torch.as_tensor(a, device=device).long() for a in (distinct[0], inverse.ravel(), targets))
@@ -56,12 +54,17 @@ def over_padded_rows(model: Any, rows: list[Sequence], device: torch.device) -> 
     head = model.get_output_embeddings()
     with head.register_forward_pre_hook(lambda _, args: (args[0].flatten(0, 1).index_select(0, index)[None],)):
         logits = model.forward(input_ids=ids.long(), use_cache=False).logits[0]
-    temperatures, targets = (torch.as_tensor(array, device=device)[:, None] for array in _targets(rows))
+    temperatures, targets = (torch.as_tensor(a, device=device)[:, None] for a in temperatures_and_targets(rows))
     distribution = (logits.float() / temperatures.float()).log_softmax(-1)
     return distribution.gather(1, targets.long())[:, 0], -(distribution.exp() * distribution).sum(-1)
 
 
-def _targets(rows: list[Sequence]) -> tuple[np.ndarray, np.ndarray]:
+def predicting_nodes(rows: list[Sequence], forest: Forest) -> np.ndarray:
+    """For each sampled token, the node before it."""
+    return np.concatenate([path[row.sampled - 1] for row, path in zip(rows, forest.paths, strict=True)])
+
+
+def temperatures_and_targets(rows: list[Sequence]) -> tuple[np.ndarray, np.ndarray]:
     temperatures = np.repeat([row.temperature for row in rows], [len(row.sampled) for row in rows])
     return temperatures, np.concatenate([row.token_ids[row.sampled] for row in rows])
 
@@ -77,7 +80,7 @@ class _Head(torch.autograd.Function):
             distribution = _distribution(states[chunk], weight, temperature[chunk])
             logprobs[picks] = distribution.view(-1)[places]
             entropy[chunk] = -distribution.exp().mul_(distribution).sum(-1)
-            if ctx.needs_input_grad[0] and chunk.stop * len(weight) <= KEPT[states.device.type]:
+            if ctx.needs_input_grad[0] and chunk.stop * len(weight) <= KEPT:
                 ctx.kept[chunk.start] = distribution
         ctx.save_for_backward(states, weight, temperature, source, targets, entropy)
         ctx.set_materialize_grads(False)
@@ -114,7 +117,7 @@ def _distribution(states: Tensor, weight: Tensor, temperature: Tensor) -> Tensor
 
 def _chunks(states: Tensor, weight: Tensor, source: Tensor, targets: Tensor) -> list[tuple[slice, Tensor, Tensor]]:
     """Runs of states, each with the targets that it predicts and their places in its flat logits."""
-    size, chunks = max(1, CHUNK[states.device.type] // len(weight)), []
+    size, chunks = max(1, CHUNK // len(weight)), []
     for start in range(0, len(states), size):
         picks = ((source >= start) & (source < start + size)).nonzero()[:, 0]
         places = (source[picks] - start) * len(weight) + targets[picks]

@@ -15,7 +15,10 @@ class PolicySetup:
     lora_rank: int = 0
     seed: int = 0
     activation_checkpointing: bool | None = None
+    compile: bool = True
     cpu_offload: bool = False
+    shares_device: bool = False
+    """Whether a generator takes turns with the rank on its GPU."""
     chat_template: str | None = None
 
 

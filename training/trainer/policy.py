@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
-from torch.utils.checkpoint import checkpoint
 
 from rollout.model import attention, products
+from rollout.model.capabilities import why_no_tree
 from rollout.model.loading import compute_dtype, load_model
 from rollout.records import derive_seed
+from training.trainer import compiled
+from training.trainer.activations import checkpointed
 from training.trainer.logprobs import Sequence, over_padded_rows, over_tree
 from training.trainer.messages import PolicySetup
 
@@ -26,7 +28,7 @@ class Policy:
         self.folder, self.setup, self.device = folder, setup, device
         self.dtype = compute_dtype(setup.dtype, device)
         self.module = module = load_model(folder, "auto")
-        self.why_no_tree = attention.why_no_tree(module.config)
+        self.why_no_tree = why_no_tree(module.config)
         self.lora = _add_lora(module, setup) if setup.lora_rank else None
         if products.by_onednn(device, self.dtype):
             products.use_in_linear_layers(module)
@@ -41,12 +43,14 @@ class Policy:
             # With nothing to gather, reduce or cast, FSDP would only copy every weight and gradient to and fro.
             options["ignored_params"] = set(module.parameters())
         for layer in max((m for m in module.modules() if isinstance(m, nn.ModuleList)), key=_size, default=[]):
-            if on_gpu if setup.activation_checkpointing is None else setup.activation_checkpointing:
-                layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+            if on_gpu and setup.compile and not self.why_no_tree:
+                layer.forward = compiled.fused(layer.forward)
+            layer.forward = checkpointed(layer.forward, setup.activation_checkpointing, device)
             fully_shard(_widened(layer), **options)
         # Embeddings and head stay in one group, so that tied ones stay tied.
         fully_shard(_widened(module), **options)
-        module.logprobs = partial(over_padded_rows if self.why_no_tree else over_tree, module, device=device)
+        method = over_padded_rows if self.why_no_tree else compiled.over_tree if on_gpu else over_tree
+        module.logprobs = partial(method, module, device=device)
         register_fsdp_forward_method(module, "logprobs")
         self.parameters: dict[str, Tensor] = dict(module.named_parameters())
         self.trainable = {name: parameter for name, parameter in self.parameters.items() if parameter.requires_grad}

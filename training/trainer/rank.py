@@ -33,6 +33,8 @@ from training.trainer.step import Step
 
 
 class Rank:
+    """Owns one process's place in the process group, its shard of the policy and its optimiser."""
+
     def __init__(
         self, setup: PolicySetup, rank: int, ranks: int, ip: str, gpus: tuple[str, ...], threads: int, timeout: float
     ) -> None:
@@ -93,7 +95,8 @@ class Rank:
             applied = step.run(self._optimiser, self._starting_model, watch=lambda: self._watch(watched))
         everyone: list[Any] | None = [None] * self._ranks if self._rank == 0 else None
         dist.gather_object(step.observed, everyone)
-        torch.cuda.empty_cache()
+        if self._setup.shares_device:
+            torch.cuda.empty_cache()
         if everyone is None:
             return None
         metrics, arrays = step.summarise(everyone)
@@ -131,6 +134,9 @@ class Rank:
 
     def close(self) -> None:
         self._stack.close()
+        if self._device.type == "cuda":
+            # torch allows a function only a few compilations, and this worker may go on to serve other models.
+            torch.compiler.reset()
         vars(self).clear()
         torch.cuda.empty_cache()
 

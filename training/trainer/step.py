@@ -49,6 +49,8 @@ def read_rows(folder: Folder, plan: Plan, objective: Objective) -> list[Sequence
 
 
 class Step:
+    """Owns this rank's micro-batches of one plan, and what it observes while it trains them."""
+
     def __init__(self, policy: Policy, plan: Plan, folder: Folder, budget: int, check: Callable[[], None]) -> None:
         """`check` is called between micro-batches, and raises to give the step up."""
         self._policy, self._plan, self._check = policy, plan, check

@@ -31,7 +31,10 @@ class Trainer:
             lora_rank=config.model.lora_rank,
             seed=config.run.seed,
             activation_checkpointing=config.train.activation_checkpointing,
+            # Compiled layers would not call the hooks that dump their tensors.
+            compile=config.train.compile and not config.track.tensors.modules,
             cpu_offload=config.train.cpu_offload,
+            shares_device=site.layout.shared,
             chat_template=inputs.chat_template,
         )
         self._workers = site.layout.roles[TRAINER]

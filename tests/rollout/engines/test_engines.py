@@ -17,10 +17,12 @@ from rollout.records import Sampling
 from tests import tiny
 
 PROMPTS = [[0, 5, 6, 7, 8], [0, 5, 6, 9], [0, 5, 6, 7, 8], list(range(2, 200))]
+BUILTIN = ["builtin", pytest.param("builtin on GPU 0", marks=pytest.mark.gpu)]
 
 
 def build(name, folder, lora_rank=0, **config):
-    setup = EngineSetup(EngineConfig(engine=name, **config), folder, "float32", lora_rank)
+    name, _, gpu = name.partition(" on GPU ")
+    setup = EngineSetup(EngineConfig(engine=name, **config), folder, "float32", lora_rank, gpus=tuple(gpu))
     if name == "builtin":
         return BuiltinEngine(setup)
     if not importlib.util.find_spec("vllm"):
@@ -63,7 +65,7 @@ def run():
         yield runner.run
 
 
-@pytest.fixture(scope="module", params=["builtin", "vllm"])
+@pytest.fixture(scope="module", params=[*BUILTIN, "vllm"])
 def name(request):
     return request.param
 
@@ -232,9 +234,10 @@ def test_each_adapter_replaces_the_last_even_in_mid_request(name, run, tmp_path)
         run(engine.close())
 
 
+@pytest.mark.parametrize("builtin", BUILTIN)
 @pytest.mark.parametrize(("kind", "changes"), tiny.ARCHITECTURES)
-def test_builtin_is_exact_for(kind, changes, run, tmp_path):
-    engine = build("builtin", tiny.save(tmp_path / "model", kind, **changes), max_batch=3)
+def test_builtin_is_exact_for(builtin, kind, changes, run, tmp_path):
+    engine = build(builtin, tiny.save(tmp_path / "model", kind, **changes), max_batch=3)
     new = tiny.model(kind, seed=1, **changes)
     run(engine.update(1, weights_of(new, tmp_path)))
     for prompt, completion in zip(PROMPTS, run(together(engine, PROMPTS, max_new_tokens=12, temperature=0.6))):

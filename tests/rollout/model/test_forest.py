@@ -1,10 +1,7 @@
 import numpy as np
-import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollout.model import attention
 from rollout.model.forest import Forest, pack
 
 SEQUENCES = st.lists(
@@ -32,12 +29,3 @@ def test_packs_hold_every_sequence_once_within_the_budget(sequences, budget, ran
     assert len(packs) % ranks == 0
     for own in ([sequences[index] for index in chosen] for chosen in packs if len(chosen) > 1):
         assert (len(Forest.of(own).tokens) if share else len(own) * max(map(len, own))) <= budget
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_flex_attention_and_blocks_agree():
-    chance = np.random.default_rng(0)
-    forest = Forest.of([np.r_[np.arange(100), chance.integers(0, 3, 70)] for _ in range(4)])
-    query, key, value = (torch.randn(1, heads, len(forest.end), 16) for heads in (4, 2, 2))
-    flex, blocks = attention.flexible(forest, key.device), attention.in_blocks(forest, key.device, key.dtype)
-    torch.testing.assert_close(flex(0, query, key, value, 0.3), blocks(0, query, key, value, 0.3))

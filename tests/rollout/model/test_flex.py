@@ -1,0 +1,48 @@
+"""FlexAttention over a forest, as far as a CPU can run it."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+from rollout.model import attention, flex
+from rollout.model.forest import Forest
+
+CPU = torch.device("cpu")
+STRETCHES = st.tuples(st.integers(0, 1), st.sampled_from([1, 50, 127, 128, 129, 300]))
+SEQUENCES = st.lists(
+    st.lists(STRETCHES, min_size=1, max_size=3).map(lambda s: np.repeat(*zip(*s))), min_size=1, max_size=5
+)
+
+
+def blocks(counts, indexes):
+    return [set(row[:count].tolist()) for count, row in zip(counts[0, 0], indexes[0, 0])]
+
+
+@settings(deadline=None, derandomize=True, max_examples=40)
+@given(SEQUENCES)
+def test_the_block_mask_is_the_one_that_torch_finds_from_every_pair(sequences):
+    forest = flex.in_whole_blocks(Forest.of(sequences))
+    end, size = torch.as_tensor(forest.end), len(forest.end)
+    ours = flex.block_mask(forest, CPU)
+    theirs = create_block_mask(lambda b, h, i, j: (j <= i) & (i < end[j]), None, None, size, size, device=CPU)
+    for kind in ("kv", "full_kv", "q", "full_q"):
+        found, expected = (
+            blocks(getattr(m, f"{kind}_num_blocks"), getattr(m, f"{kind}_indices")) for m in (ours, theirs)
+        )
+        assert found == expected
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_and_blocks_agree(monkeypatch):
+    monkeypatch.setattr(flex, "_kernel", lambda: flex_attention)
+    chance = np.random.default_rng(0)
+    forest = Forest.of([np.r_[np.arange(100), chance.integers(0, 3, 70)] for _ in range(4)])
+    padded, size = flex.in_whole_blocks(forest), len(forest.end)
+    inputs = [torch.randn(1, heads, len(padded.end), 16) for heads in (4, 2, 2)]
+    found = flex.attention(padded, CPU)(None, *inputs, 0.3)
+    expected = attention.in_blocks(forest, CPU, torch.float32)(None, *(tensor[:, :, :size] for tensor in inputs), 0.3)
+    assert size < len(padded.end) and found.isfinite().all()
+    torch.testing.assert_close(found[:, :, :size], expected)
