@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -13,6 +12,7 @@ from typing import Any
 import psutil
 
 from dataflow import devices
+from dataflow.guarded import GuardedProcess
 from dataflow.placement import Spec
 
 # Dask's profiler and tick wake 150 times a second, and each time one of a CPU's compute threads holds up the rest.
@@ -30,7 +30,7 @@ class Processes:
 
     def __init__(self, specs: Sequence[Spec], settings: dict[str, Any], restart: Callable[[Spec, int], bool]) -> None:
         self.count, self._settings, self._restart = len(specs), settings, restart
-        self._running: dict[str, subprocess.Popen[str]] = {}
+        self._running: dict[str, GuardedProcess] = {}
         self._lock = threading.Lock()
         self._closed = False
         self._threads = [threading.Thread(target=self._keep, args=(spec,), daemon=True) for spec in specs]
@@ -49,13 +49,13 @@ class Processes:
         """End a worker, if it is one of these and still has `pid`. It is then replaced."""
         with self._lock:
             if (process := self._running.get(name)) and pid in (None, process.pid):
-                kill_group(process.pid)
+                process.kill()
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
             for process in self._running.values():
-                kill_group(process.pid)
+                process.kill()
         for thread in self._threads:
             thread.join()
 
@@ -68,43 +68,32 @@ class Processes:
             threading.Thread(target=_forward, args=(process,), daemon=True).start()
             status = process.wait()
             with self._lock:
-                kill_group(process.pid)
+                process.end()
                 del self._running[spec.name]
-            assert process.stdin
-            with suppress(OSError):
-                process.stdin.close()
             if self._closed or not self._restart(spec, status):
                 return
 
-    def _start(self, spec: Spec) -> subprocess.Popen[str]:
+    def _start(self, spec: Spec) -> GuardedProcess:
         path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
         defaults = _ENVIRONMENT | ({} if spec.gpus else ON_A_CPU)
-        process = subprocess.Popen(
+        process = GuardedProcess(
             [sys.executable, "-P", "-m", "dataflow.worker", spec.name],
             env=defaults | os.environ | {"PYTHONPATH": path, devices.VARIABLE: ",".join(spec.gpus)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             errors="replace",
-            # Ctrl-C reaches the driver alone. If the driver is killed, the kernel hangs up on a stopped worker.
-            process_group=0,
         )
         assert process.stdin
-        with suppress(OSError):
+        with suppress(OSError), process.stdin:
             print(json.dumps(self._settings | {"name": spec.name, "resources": spec.resources}), file=process.stdin)
-            process.stdin.flush()
         return process
 
 
-def _forward(process: subprocess.Popen[str]) -> None:
+def _forward(process: GuardedProcess) -> None:
     """What a worker prints goes through `sys.stderr`, which a notebook or a live display may have replaced."""
     assert process.stdout
     with process.stdout:
         for line in process.stdout:
             with suppress(OSError, ValueError):
                 sys.stderr.write(line)
-
-
-def kill_group(pid: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, signal.SIGKILL)

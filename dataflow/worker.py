@@ -7,19 +7,10 @@ import asyncio
 import json
 import logging
 import os
-import signal
 import sys
-import threading
 from typing import Any
 
 UNREACHABLE = 2
-
-
-def _die_with_parent() -> None:
-    # The pipe closes however the parent ends. The group holds this worker's engine and scorers too.
-    while os.read(0, 1):
-        pass
-    os.killpg(0, signal.SIGKILL)
 
 
 async def _serve(settings: dict[str, Any]) -> int:
@@ -39,7 +30,6 @@ def main() -> None:
     settings = json.loads(sys.stdin.readline())
     # It has taken effect here, and does not suit this worker's children.
     os.environ.pop("GLIBC_TUNABLES", None)
-    threading.Thread(target=_die_with_parent, daemon=True).start()
     # A thread that is stuck in a collective would block an ordinary exit.
     os._exit(asyncio.new_event_loop().run_until_complete(_serve(settings)))
 

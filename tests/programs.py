@@ -31,6 +31,15 @@ def listening(pid):
     return {c.laddr.ip for process in family for c in process.net_connections() if c.status == psutil.CONN_LISTEN}
 
 
+def worker_processes(command):
+    """The Dask workers that `command` has started, without their guards."""
+    found = []
+    for child in psutil.Process(command.pid).children():
+        with suppress(psutil.NoSuchProcess):
+            found += [child] * ("dataflow.worker" in child.cmdline())
+    return found
+
+
 def gone(process):
     with suppress(psutil.NoSuchProcess):
         return process.status() == psutil.STATUS_ZOMBIE

@@ -18,34 +18,36 @@ from contextlib import suppress
 from multiprocessing import Pipe
 from typing import Any
 
+from dataflow.guarded import GuardedProcess
 from rollout.engines.config import EngineSetup
 from rollout.records import Completion, Sampling
 
-_GUARD = 'read _; rm -rf "$1"; kill -s KILL 0'
-"""Its input closes however the worker ends. It then removes vLLM's sockets, and kills its group, which holds vLLM."""
 _MAIN = """
 import multiprocessing.resource_tracker, os, sys
+guarded = os.getpgrp()
+os.setpgid(0, 0)
 multiprocessing.resource_tracker.ensure_running()
-os.setpgid(0, int(sys.argv.pop()))
+os.setpgid(0, guarded)
 from rollout.engines.vllm_process import main
 main(int(sys.argv.pop()))
 """
-"""The tracker stays out of the guard's group, so that it lives to free vLLM's shared memory."""
+"""The resource tracker starts outside the guarded group, so that it lives to free vLLM's shared memory."""
 
 
 class VllmEngine:
+    """Owns vLLM's process, the folder of its sockets, and the calls that it has not yet answered."""
+
     def __init__(self, setup: EngineSetup) -> None:
         scratch = tempfile.mkdtemp(prefix="vllm-")
-        self._guard = subprocess.Popen(["/bin/sh", "-c", _GUARD, "sh", scratch], stdin=subprocess.PIPE, process_group=0)
         self._connection, theirs = Pipe()
         with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _MAIN, str(theirs.fileno()), str(self._guard.pid)],
+            self._process = GuardedProcess(
+                [sys.executable, "-P", "-c", _MAIN, str(theirs.fileno())],
+                scratch=scratch,
                 env=_environment(setup) | {"TMPDIR": scratch},
                 stdin=subprocess.DEVNULL,
                 stdout=2,
                 pass_fds=[theirs.fileno()],
-                process_group=0,
             )
         self._numbers = itertools.count()
         self._pending: dict[int, Future[Any]] = {}
@@ -103,8 +105,7 @@ class VllmEngine:
         with suppress(EOFError, OSError):
             while True:
                 self._answer(*self._connection.recv())
-        self._guard.communicate(b"\n")
-        self._process.wait()
+        self._process.end()
         self._ended = "vLLM's process has ended; its log has the cause, unless it was killed"
         for number in list(self._pending):
             self._answer(number, RuntimeError(self._ended))

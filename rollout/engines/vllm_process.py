@@ -32,10 +32,10 @@ from storage.errors import InputError
 
 
 class Server:
-    """An update aborts every request, and `generate` sends the rest of each again.
+    """Owns vLLM's engine, and knows which version and adapter it holds.
 
-    So each vLLM request has one version and one adapter. vLLM can keep requests through a pause, but it cannot move
-    them to another adapter.
+    An update aborts every request, and `generate` sends the rest of each again. So each vLLM request has one version
+    and one adapter. vLLM can keep requests through a pause, but it cannot move them to another adapter.
     """
 
     def __init__(self, setup: EngineSetup) -> None:

@@ -19,6 +19,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate, takewhile
 from typing import Any
 
+from dataflow.guarded import GuardedProcess
 from rollout.records import Score
 from rollout.rewards.child import TIMED_OUT, Request
 from rollout.rewards.functions import Setup
@@ -52,21 +53,15 @@ class _Job:
 
 
 class _Process:
-    """A scorer process, in a process group that the terminal's Ctrl-C does not reach."""
+    """Owns one scorer process, and the socket to it."""
 
     def __init__(self, setup: Setup, async_only: bool) -> None:
-        # The guard's input closes when this process dies, however it dies. It then ends the scorer, even one that
-        # holds its GIL, and whatever the scorer started.
-        self._guard = subprocess.Popen(
-            ["/bin/sh", "-c", "read _; kill -s KILL 0"], stdin=subprocess.PIPE, process_group=0
-        )
         self._socket, theirs = socket.socketpair()
         with theirs:
-            self.process = subprocess.Popen(
+            self.process = GuardedProcess(
                 [sys.executable, "-u", "-X", "faulthandler", "-c", _MAIN, str(theirs.fileno()), *map(str, sys.path)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                process_group=self._guard.pid,
                 env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"},
             )
         self._socket.settimeout(_POLL)
@@ -96,14 +91,14 @@ class _Process:
         self._socket.close()
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(grace)
-        if self._guard.poll() is None:
-            self._guard.communicate(b"\n")
-        self.process.kill()
-        return self.process.wait()
+        return self.process.end()
 
 
 class Pool:
-    """Runs requests under the time limit. A call that hangs or kills its process fails alone; the others run again."""
+    """Owns the scorer processes and the queues of calls, and runs each call under the time limit.
+
+    A call that hangs or kills its process fails alone; the others run again.
+    """
 
     def __init__(self, setup: Setup, max_concurrent: int) -> None:
         self._setup, self._max_concurrent = setup, max_concurrent
@@ -129,7 +124,7 @@ class Pool:
                 raise RunError("the scorer is closed")
             for number, request in enumerate(requests):
                 if tags.url:
-                    # Dumps are filed by the call's place in its group, so it is of no account which process runs it.
+                    # Dumps are filed by the call's number in its group, whichever process runs it.
                     own = tags._replace(role=f"{tags.role}-reward", rank=f"{tags.rank}.{number}")
                     request = request._replace(tags=own)
                 _, is_async = kinds[request.function]

@@ -5,19 +5,18 @@ import json
 import math
 import re
 import shutil
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from dataflow import devices
-from dataflow.processes import kill_group
+from dataflow.guarded import GuardedProcess
 from storage.errors import InputError, RunError
 from storage.events import Metric
 from training.config.keys import EvalConfig
 
 MAX_RESULT_BYTES = 64 << 20
-# Runs its arguments, and kills its whole process group once the pipe from us closes, however we end.
-_GUARD = 'exec 3<&0; (read _ <&3; kill -KILL 0) & exec "$@" </dev/null 3<&-'
 
 
 def check(config: EvalConfig) -> None:
@@ -32,23 +31,23 @@ async def run(config: EvalConfig, step: int, model: str, output: Path, log: Path
     values = {"model": model, "output": str(output), "step": str(step)}
     arguments = [re.sub(r"\{(model|output|step)\}", lambda match: values[match[1]], part) for part in config.command]
     with log.open("wb") as stream:
-        process = await asyncio.create_subprocess_exec(
-            *("sh", "-c", _GUARD, "sh", *arguments),
-            stdin=asyncio.subprocess.PIPE,
+        # Through a shell, which runs a script that has no #! line, and says in the log why a program cannot start.
+        process = GuardedProcess(
+            ["/bin/sh", "-c", 'exec "$@"', "sh", *arguments],
+            stdin=subprocess.DEVNULL,
             stdout=stream,
             stderr=stream,
             env=devices.original_environment(),
-            process_group=0,
         )
     try:
         async with asyncio.timeout(config.timeout):
-            while process.returncode is None:
+            while process.poll() is None:
                 await asyncio.sleep(0.05)
     except TimeoutError:
         raise RunError(f"the command ran past eval.timeout, {config.timeout:g} s") from None
     finally:
-        kill_group(process.pid)
-        await process.wait()
+        process.kill()
+        await asyncio.to_thread(process.wait)
     if process.returncode:
         raise RunError(f"the command exited with status {process.returncode}")
     metrics = {(m.dataset, m.name): m for path in sorted(output.rglob("*.json")) for m in _read(path)}

@@ -3,13 +3,14 @@
 A client opens its run, yields what logs to it, and closes the run with the status that it is then sent.
 """
 
+import fcntl
 import json
 import os
-import signal
 import sys
-import threading
+import termios
 import time
 from collections.abc import Callable, Generator
+from contextlib import suppress
 from typing import Any
 
 Settings = dict[str, Any]
@@ -18,7 +19,6 @@ Log = Callable[[str, int, dict[str, float], list[list[Any]]], None]
 Client = Generator[Log, str, None]
 
 COLUMNS = ["dataset", "prompt", "completion", "answer", "reward", "finish_reason"]
-CLOSE_SECONDS = 30.0
 
 
 def _wandb(settings: Settings) -> Client:
@@ -83,15 +83,14 @@ def _tensorboard(settings: Settings) -> Client:
 CLIENTS = {"wandb": _wandb, "swanlab": _swanlab, "tensorboard": _tensorboard}
 
 
-def _outlive_briefly(driver: int) -> None:
-    while os.getppid() == driver:
-        time.sleep(1)
-    time.sleep(CLOSE_SECONDS)
-    os.killpg(0, signal.SIGKILL)
+def _leave_the_terminal() -> None:
+    """`getpass` ignores the standard streams and asks the terminal itself, if this process has one."""
+    with suppress(OSError), open("/dev/tty", "rb", buffering=0) as terminal:
+        fcntl.ioctl(terminal, termios.TIOCNOTTY)
 
 
-def main(name: str, driver: str) -> None:
-    threading.Thread(target=_outlive_briefly, args=(int(driver),), daemon=True).start()
+def main(name: str) -> None:
+    _leave_the_terminal()
     with open(os.dup(0), "rb") as requests, open(os.dup(1), "wb", buffering=0) as answers:
         # The client reads and prints to nowhere, so a prompt for a login fails at once.
         for stream in (0, 1):

@@ -10,7 +10,7 @@ import threading
 import time
 from typing import Any, Self
 
-from dataflow.processes import kill_group
+from dataflow.guarded import GuardedProcess
 from storage import tables
 from storage.errors import RunError
 from storage.folder import Folder, unique
@@ -18,10 +18,12 @@ from storage.views.overview import clip
 from training.config.credentials import redacted
 from training.config.keys import Config, TrackConfig
 from training.monitoring.progress import Evaluated, Progress, StepDone
-from training.monitoring.tracker_process import CLIENTS, CLOSE_SECONDS, COLUMNS
+from training.monitoring.tracker_process import CLIENTS, COLUMNS
 from training.preflight import require
 
 CALL_SECONDS = 120.0
+CLOSE_SECONDS = 30.0
+"""How long a client has to send what it still holds, when the run ends or the driver dies."""
 MAX_WAITING = 1000
 SAMPLES_EVERY = 10
 CELL_LENGTH = 8000
@@ -35,9 +37,10 @@ def check(track: TrackConfig) -> None:
 
 
 class Trackers:
-    """Sends what `progress` reports to the trackers of `config`. Leaving the block waits `CLOSE_SECONDS` at most.
+    """Owns the trackers of `config`, and sends them what `progress` reports.
 
-    With `own_run` it logs to a new tracker run in the training run's group, as an evaluator in another process must.
+    Leaving the block waits `CLOSE_SECONDS` at most. With `own_run` it logs to a new tracker run in the training run's
+    group, as an evaluator in another process must.
     """
 
     def __init__(self, config: Config, folder: Folder, run_id: str, progress: Progress, own_run: bool = False) -> None:
@@ -73,11 +76,11 @@ class Trackers:
 
 
 class _Tracker:
-    """The driver's end of one tracker. Its thread and its process start with the first event."""
+    """Owns one tracker's process, and the thread that feeds it. Both start with the first event."""
 
     def __init__(self, name: str, settings: dict[str, Any], folder: Folder, progress: Progress) -> None:
         self._name, self._settings, self._folder, self._progress = name, settings, folder, progress
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: GuardedProcess | None = None
         self._off = threading.Lock()
         self.waiting: queue.SimpleQueue[StepDone | Evaluated | str] = queue.SimpleQueue()
         self.thread = threading.Thread(target=self._serve, name=name, daemon=True)
@@ -93,11 +96,8 @@ class _Tracker:
     def give_up(self, why: str) -> None:
         if self._off.acquire(blocking=False):
             self._progress.warn(f"track.{self._name} is off from here on; the run directory has every number. {why}")
-        self._kill()
-
-    def _kill(self) -> None:
-        if self._process and self._process.poll() is None:
-            kill_group(self._process.pid)
+        if self._process:
+            self._process.kill()
 
     def _serve(self) -> None:
         environment = {"WANDB_ERROR_REPORTING": "false"} | os.environ
@@ -105,13 +105,13 @@ class _Tracker:
         # It would lead the client to the service that holds a notebook's own W&B run.
         environment.pop("WANDB_SERVICE", None)
         try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "training.monitoring.tracker_process", self._name, str(os.getpid())],
+            self._process = GuardedProcess(
+                [sys.executable, "-P", "-m", "training.monitoring.tracker_process", self._name],
+                grace=CLOSE_SECONDS,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 env=environment,
-                start_new_session=True,
             )
             with self._process:
                 try:
@@ -123,6 +123,9 @@ class _Tracker:
                     self.give_up(str(error))
         except OSError as error:
             self.give_up(str(error))
+        finally:
+            if self._process:
+                self._process.end()
 
     def _call(self, request: object) -> None:
         assert self._process and self._process.stdin and self._process.stdout

@@ -18,7 +18,7 @@ import training
 from dataflow import devices
 from storage import open_run
 from storage.errors import InputError
-from tests.programs import ROLLBOOK, free_ports, gone, listening, running
+from tests.programs import ROLLBOOK, free_ports, gone, listening, running, worker_processes
 from tests.runs import TASK, distance, history, until
 from training.cli import execute
 
@@ -152,14 +152,14 @@ def test_a_killed_process_is_replaced_and_one_that_keeps_dying_ends_the_rest(bar
     command = spawn(*ROLLBOOK, "worker", bare.scheduler.address, "--devices", "cpu", "--processes", "2")
     bare.wait_for_workers(2, timeout=120)
     name = min(info["name"] for info in workers(bare).values())
-    victim, other = sorted(psutil.Process(command.pid).children(), key=lambda child: child.cmdline()[-1])
+    victim, other = sorted(worker_processes(command), key=lambda child: child.cmdline()[-1])
     before = workers(bare).keys()
     victim.kill()
     (new,) = until(lambda: workers(bare).keys() - before)
     assert workers(bare)[new]["name"] == name
 
     def kill_again():
-        for child in psutil.Process(command.pid).children():
+        for child in worker_processes(command):
             if child != other and not gone(child):
                 child.kill()
         return command.poll() is not None
@@ -175,7 +175,7 @@ def test_a_signal_leaves_nothing_behind(bare, spawn, tmp_path, number):
     scratch = tmp_path / "elsewhere"
     command = spawn(*ROLLBOOK, "worker", bare.scheduler.address, "--devices", "cpu", TMPDIR=str(scratch))
     bare.wait_for_workers(1, timeout=120)
-    (child,) = psutil.Process(command.pid).children()
+    (child,) = worker_processes(command)
     command.send_signal(number)
     assert command.wait(30) == 128 + number
     assert gone(child)
