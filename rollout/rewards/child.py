@@ -30,6 +30,7 @@ from rollout.records import Score
 from rollout.rewards import builtin
 from rollout.rewards.functions import Call, Function, Setup
 from storage.dumps import recorder
+from storage.dumps.tags import Tags
 from storage.errors import InputError, RunError
 
 TIMED_OUT = "was stopped after {:g} s (reward.timeout)"
@@ -43,7 +44,7 @@ class Request(NamedTuple):
     """Pickled one by one, so that a call that changes its arguments changes no other call's."""
     seed: int
     step: int
-    tags: recorder.Tags | None = None
+    tags: Tags | None = None
     """For what the call dumps; None if dumps are off."""
 
 

@@ -20,8 +20,9 @@ from concurrent.futures import Future
 from concurrent.futures.thread import ThreadPoolExecutor
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
+from storage.dumps.tags import Tags
 from storage.errors import RunError
 
 IN_RUN = "tensors/dumps"
@@ -29,17 +30,6 @@ QUEUE_BYTES = 256 << 20
 # What an array is taken to cost at least, so that the queue is bounded for scalars too.
 _LEAST_BYTES = 64 << 10
 _FAILURES_SHOWN = 10
-
-
-class Tags(NamedTuple):
-    url: str | None
-    """None if dumps are off."""
-    verbose: bool
-    step: int
-    role: str
-    rank: int | str
-    attempt: str | None
-    """Dumps replace those that another attempt left under the same step, role and rank. With None they add to them."""
 
 
 def _from_environment() -> Tags:
@@ -91,6 +81,7 @@ def dump(name: str, value: Any) -> None:
     tags = _own.get(_latest)
     if tags.url is None:
         return
+    # Imported late, so that a process whose dumps are off never loads NumPy or Zarr for them.
     from storage.dumps import zarr_io
 
     leaves = list(zarr_io.copy(str(name), value))
@@ -110,7 +101,10 @@ def report(failure: str) -> None:
 
 
 class _Queue:
-    """One thread writes, so repeats are numbered in the order of their calls."""
+    """Owns this process's unwritten dumps, and their failures.
+
+    One thread writes, so repeats are numbered in the order of their calls.
+    """
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "dump")

@@ -21,7 +21,7 @@ from zarr.codecs import Crc32cCodec
 from zarr.core.buffer import Buffer, default_buffer_prototype
 from zarr.storage import MemoryStore
 
-from storage.dumps.recorder import Tags
+from storage.dumps.tags import Tags
 from storage.errors import InputError
 from storage.folder import Folder, unique
 from storage.tensors import CHUNK
@@ -32,6 +32,8 @@ Block = tuple[slice, ...]
 
 
 class Leaf(NamedTuple):
+    """One array of a dumped value, and the keys that lead to it."""
+
     keys: tuple[str, ...]
     data: np.ndarray
     dtype: str
@@ -220,15 +222,15 @@ def find(folder: Folder) -> dict[str, Dumped]:
     def load(node: re.Match[str]) -> Dumped | None:
         step, role, rank, name, repeat, keys = node.groups()
         path, meta = node[0].rpartition("/")[0], folder.get(node[0]) or b""
-        place = folder, path, int(step), unquote(role), unquote(rank), _unescape(name + keys), int(repeat)
+        identity = folder, path, int(step), unquote(role), unquote(rank), _unescape(name + keys), int(repeat)
         try:
             parsed = json.loads(meta)
             about = parsed["attributes"]
             if parsed["node_type"] == "group":
-                return Dumped(*place) if "unfinished" in about else None
-            return Dumped(*place, (about["time_ns"], about["item"]), tuple(parsed["shape"]), about["dtype"], meta)
+                return Dumped(*identity) if "unfinished" in about else None
+            return Dumped(*identity, (about["time_ns"], about["item"]), tuple(parsed["shape"]), about["dtype"], meta)
         except (ValueError, KeyError):
-            return Dumped(*place)
+            return Dumped(*identity)
 
     with ThreadPoolExecutor(8) as pool:
         found = pool.map(load, filter(None, map(_NODE.fullmatch, folder.walk(""))))
