@@ -14,6 +14,9 @@ os.environ |= {
     "WANDB_MODE": "offline",
     "WANDB_ERROR_REPORTING": "false",
     "AWS_EC2_METADATA_DISABLED": "true",
+    # Tests keep more processes busy than there are cores. An OpenMP thread that spins then holds the very core that
+    # the thread which it waits for needs, and a tiny model's step costs five times as much.
+    "OMP_WAIT_POLICY": "PASSIVE",
 }
 TASK = Path(__file__).with_name("task.py")
 
