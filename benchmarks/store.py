@@ -55,7 +55,7 @@ def build(path: str, commits: int) -> None:
         table = pa.table({f.name: columns.get(f.name, pa.nulls(ROWS)) for f in tables.TRAJECTORIES}).cast(
             tables.TRAJECTORIES
         )
-        file = tables.write(writer.folder, tables.place("trajectories/train", commit), table)
+        file = tables.write(writer.folder, tables.new_path("trajectories/train", commit), table)
         writer.commit(events.Generated(parts=[events.Part(file=file, rows=ROWS, positions=sorted(set(numbers // 8)))]))
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass
 class Admission:
-    """There are (staleness + 1) x batch places. A step's places are freed once the generators hold its weights.
+    """There are (staleness + 1) x batch slots. A step's slots are freed once the generators hold its weights.
 
     Groups train in the order of admission, so none is trained more than `staleness` versions after it began.
     """
@@ -25,12 +25,12 @@ class Admission:
         return self.submitted - self.accepted
 
     def room(self) -> int:
-        places = min(self.released + self.staleness + 1, self.steps) * self.batch + self.refunded
-        return min(places - self.submitted, self.max_running - self.running)
+        slots = min(self.released + self.staleness + 1, self.steps) * self.batch + self.refunded
+        return min(slots - self.submitted, self.max_running - self.running)
 
     def submit(self) -> None:
         """A group starts."""
-        assert self.room() > 0, "no place is free"
+        assert self.room() > 0, "no slot is free"
         self.submitted += 1
 
     def accept(self, groups: int = 1) -> None:
@@ -39,8 +39,8 @@ class Admission:
         self.accepted += groups
 
     def refund(self) -> None:
-        """An accepted group will not count towards a step, so another may take its place."""
-        assert self.refunded < self.accepted, "only a finished group can give up its place"
+        """An accepted group will not count towards a step, so another may take its slot."""
+        assert self.refunded < self.accepted, "only a finished group can give up its slot"
         self.refunded += 1
 
     def release(self) -> None:

@@ -11,7 +11,9 @@ from storage.groups import group_id
 
 
 @dataclass
-class Episode:
+class PlayedEpisode:
+    """An episode that has ended, with all that its rows record. Its score is filled in once its group is scored."""
+
     prompt: Prompt
     sample: int
     sampling: Sampling
@@ -34,10 +36,12 @@ def score_columns(score: Score, pass_threshold: float) -> dict[str, Any]:
     return {"reward": score.reward, "passed": passed, "components": score.components, "error": score.error}
 
 
-def to_rows(episode: Episode, prefix: str, place: dict[str, Any], pass_threshold: float) -> list[dict[str, Any]]:
-    """One row for each segment. `place` holds the run, split, epoch and position."""
-    prompt, sampling, group = episode.prompt, episode.sampling, group_id(prefix, place["position"])
-    shared = place | score_columns(episode.score, pass_threshold)
+def to_rows(
+    episode: PlayedEpisode, prefix: str, columns: dict[str, Any], pass_threshold: float
+) -> list[dict[str, Any]]:
+    """One row for each segment. `columns` holds the run, split, epoch and position."""
+    prompt, sampling, group = episode.prompt, episode.sampling, group_id(prefix, columns["position"])
+    shared = columns | score_columns(episode.score, pass_threshold)
     shared |= {
         "group_id": group,
         "episode_id": f"{group}-{episode.sample}",

@@ -19,7 +19,7 @@ from rollout.engines.config import EngineConfig, EngineSetup
 from rollout.records import Prompt, Rollout, Sampling, Score, derive_seed
 from rollout.rewards.config import RewardConfig
 from rollout.rewards.scorer import Scorer
-from rollout.rows import Episode, sample_of, to_rows
+from rollout.rows import PlayedEpisode, sample_of, to_rows
 from storage import tables
 from storage.dumps import recorder
 from storage.errors import InputError
@@ -55,7 +55,7 @@ class WorkerSetup:
 
 @dataclass(frozen=True)
 class Draw:
-    """A prompt at its place in a stream of prompts."""
+    """A prompt at its position in a stream of prompts."""
 
     position: int
     epoch: int
@@ -76,10 +76,11 @@ class Batch:
     group_size: int
     draws: list[Draw]
     path: str = ""
+    """Where in `folder` to write. Each attempt at a batch has its own."""
 
 
 @dataclass(frozen=True)
-class Written:
+class WrittenBatch:
     """A batch's file, which is not yet committed, and its summary."""
 
     part: Part
@@ -87,12 +88,14 @@ class Written:
 
 
 def _file_dumps_under(batch: Batch, draw: Draw, *sample: int) -> None:
-    """Name this task's dumps by its place in the data, which scheduling cannot change."""
+    """Name this task's dumps by its position in the data, which scheduling cannot change."""
     dataset = [] if batch.split == "train" else [draw.prompt.dataset]
     recorder.use(recorder.current()._replace(rank=".".join(map(str, [*dataset, draw.position, *sample]))))
 
 
 class RolloutWorker:
+    """One generator. It owns an engine, the reward processes, and the batches that are played but not yet written."""
+
     def __init__(
         self, setup: WorkerSetup, role: str, rank: int, threads: int, gpus: tuple[str, ...], shared: bool
     ) -> None:
@@ -108,7 +111,7 @@ class RolloutWorker:
             engine = EngineSetup(setup.engine, folder, setup.dtype, setup.lora_rank, threads, gpus, shared)
             self.engine = self.build_engine(engine)
         self._episodes = Episodes(setup.agent, chat, setup.code)
-        self._scoring: dict[str, tuple[Batch, asyncio.Future[list[list[Episode]]]]] = {}
+        self._scoring: dict[str, tuple[Batch, asyncio.Future[list[list[PlayedEpisode]]]]] = {}
 
     def build_engine(self, setup: EngineSetup) -> Generator:
         name, installed = setup.config.engine, importlib.util.find_spec("vllm") is not None
@@ -124,7 +127,7 @@ class RolloutWorker:
 
         return BuiltinEngine(setup)
 
-    async def generate(self, batch: Batch, linger: float = 0) -> Written | None:
+    async def generate(self, batch: Batch, linger: float = 0) -> WrittenBatch | None:
         """Play every episode. Each group's scoring begins as soon as it is complete, and `score` waits for that.
 
         If scoring ends within `linger` seconds, this gives what `score` would have.
@@ -149,11 +152,11 @@ class RolloutWorker:
         self._scoring[batch.path] = batch, scoring
         return await self.score(batch.path) if linger and (await asyncio.wait([scoring], timeout=linger))[0] else None
 
-    async def score(self, path: str) -> Written:
+    async def score(self, path: str) -> WrittenBatch:
         batch, scoring = self._scoring.pop(path)
         return await asyncio.to_thread(self._write, batch, await scoring)
 
-    async def evaluate(self, batch: Batch) -> Written:
+    async def evaluate(self, batch: Batch) -> WrittenBatch:
         await self.generate(batch)
         return await self.score(batch.path)
 
@@ -178,14 +181,16 @@ class RolloutWorker:
         await self._scorer.close()
         await asyncio.to_thread(recorder.flush)
 
-    async def _play(self, batch: Batch, draw: Draw, sample: int) -> Episode:
+    async def _play(self, batch: Batch, draw: Draw, sample: int) -> PlayedEpisode:
         _file_dumps_under(batch, draw, sample)
         seed = derive_seed(self._setup.seed, batch.split, draw.prompt.id, draw.position, sample)
         sampling, started = replace(batch.sampling, seed=seed), time.time()
         rollout: Rollout = await self._episodes.run(draw.prompt, self.engine, sampling)
-        return Episode(draw.prompt, sample, sampling, rollout, Score(None), started, time.time() - started)
+        return PlayedEpisode(draw.prompt, sample, sampling, rollout, Score(None), started, time.time() - started)
 
-    async def _score(self, batch: Batch, draw: Draw, playing: asyncio.Future[list[Episode]]) -> list[Episode]:
+    async def _score(
+        self, batch: Batch, draw: Draw, playing: asyncio.Future[list[PlayedEpisode]]
+    ) -> list[PlayedEpisode]:
         _file_dumps_under(batch, draw)
         episodes = await playing
         scorable = [episode for episode in episodes if episode.rollout.segments and not episode.rollout.error]
@@ -197,16 +202,16 @@ class RolloutWorker:
             episode.score, episode.score_seconds = score, time.time() - started
         return episodes
 
-    def _write(self, batch: Batch, groups: list[list[Episode]]) -> Written:
+    def _write(self, batch: Batch, groups: list[list[PlayedEpisode]]) -> WrittenBatch:
         rows, missing = [], []
         for draw, episodes in zip(batch.draws, groups, strict=True):
-            place = {"run_id": batch.run_id, "split": batch.split, "epoch": draw.epoch, "position": draw.position}
+            columns = {"run_id": batch.run_id, "split": batch.split, "epoch": draw.epoch, "position": draw.position}
             for episode in episodes:
-                rows += to_rows(episode, batch.prefix, place, self._setup.reward.pass_threshold)
+                rows += to_rows(episode, batch.prefix, columns, self._setup.reward.pass_threshold)
                 if not episode.rollout.segments:
                     error = episode.rollout.error and episode.rollout.error[-ERROR_LENGTH:]
                     missing.append(Missing(draw.position, draw.prompt.id, draw.prompt.dataset, error))
         table = pa.Table.from_pylist(rows, tables.TRAJECTORIES)
         file = tables.write(batch.folder, batch.path, table)
         part = Part(file=file, rows=len(rows), positions=[draw.position for draw in batch.draws], missing=missing)
-        return Written(part, summarise(part, table, batch.prefix))
+        return WrittenBatch(part, summarise(part, table, batch.prefix))

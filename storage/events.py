@@ -13,6 +13,8 @@ FORMAT = 1
 
 
 class Stored(BaseModel):
+    """The base of all that is written as JSON. It never changes once it is made."""
+
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
 
 
@@ -69,13 +71,15 @@ class Part(Stored):
     file: File
     rows: int
     positions: list[int] = []
-    """The groups' places in the prompt stream, if this run drew them."""
+    """The groups' positions in the prompt stream, if this run drew them."""
     missing: list[Missing] = []
     replayed: bool = False
     """Whether these groups were copied from another run, to be replayed."""
 
 
 class Metric(NamedTuple):
+    """One number about a step or an evaluation."""
+
     dataset: str | None
     """None for a number about all data sets."""
     name: str
@@ -83,11 +87,14 @@ class Metric(NamedTuple):
 
 
 class Entry(Stored):
+    """What every event of a log has."""
+
     id: str = Field(default_factory=lambda: secrets.token_hex(8))
     """Tells a writer whether the manifest that it reads back is its own."""
     time: float = Field(default_factory=time.time)
 
     def committed(self) -> Iterator[File]:
+        """The files that this event makes part of the run."""
         return iter(())
 
 
@@ -101,6 +108,8 @@ class Started(Entry, Origin):
 
 
 class Generated(Entry):
+    """Finished groups were stored."""
+
     kind: Literal["generated"] = "generated"
     parts: list[Part]
 
@@ -113,7 +122,7 @@ class Planned(Entry):
     plan: File
     ledger: File
     cursor: int
-    """Every place in the prompt stream before this one has a fate or was passed over."""
+    """Every position in the prompt stream before this one has a fate or was passed over."""
     retired: list[str] = []
     """Prompts that leave the active set with this step."""
     restored: list[str] = []
@@ -163,6 +172,8 @@ class Saved(Entry):
 
 
 class Removed(Entry):
+    """A checkpoint or model is no longer part of the run. Its files are deleted afterwards."""
+
     kind: Literal["removed"] = "removed"
     what: Literal["checkpoint", "model"]
     step: int
@@ -181,6 +192,8 @@ class Incident(Entry):
 
 
 class Ended(Entry):
+    """How a driver ended. One that is killed commits none."""
+
     kind: Literal["ended"] = "ended"
     status: Literal["finished", "stopped", "failed"]
     error: str | None = None

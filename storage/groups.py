@@ -12,6 +12,8 @@ from storage.folder import File, Folder
 
 @dataclass(slots=True)
 class Row:
+    """One stored trajectory: where it is, and the few columns that the driver decides by."""
+
     file: File
     index: int
     trajectory_id: str

@@ -127,7 +127,7 @@ class History:
 
     @property
     def cursor(self) -> int:
-        """The place in the prompt stream up to which every group has a fate."""
+        """The position in the prompt stream up to which every group has a fate."""
         return self.plans[max(self.plans)].cursor if self.plans else 0
 
     @property

@@ -19,6 +19,8 @@ BLOCK = 256
 
 
 class Log:
+    """One reader or writer of the log `name`. It owns how far that one has got, and keeps no event."""
+
     def __init__(self, folder: Folder, name: str) -> None:
         self._folder, self._path = folder, f"log/{name}"
         self._length = 0

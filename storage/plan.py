@@ -10,6 +10,8 @@ from storage.folder import File, Folder
 
 
 class PlannedRow(NamedTuple):
+    """A stored trajectory to train on, with its advantage."""
+
     file: int
     """An index into `Plan.files`."""
     row: int
@@ -29,6 +31,8 @@ class Update(Stored):
 
 
 class Plan(Stored):
+    """The rows of one step, in order and split into updates, and every setting that is applied to them."""
+
     step: int
     lr: float
     settings: dict[str, Any]
@@ -45,7 +49,7 @@ class Plan(Stored):
         return [row for update in self.updates for row in update.rows]
 
     def write(self, folder: Folder) -> File:
-        return folder.write(tables.place("plans", self.step, "json"), self.model_dump_json().encode())
+        return folder.write(tables.new_path("plans", self.step, "json"), self.model_dump_json().encode())
 
     @classmethod
     def read(cls, folder: Folder, file: File) -> "Plan":

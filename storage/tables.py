@@ -1,4 +1,4 @@
-"""The Parquet tables of a run: their columns, their places, and checked reads."""
+"""The Parquet tables of a run: their columns, their paths, and checked reads."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -75,7 +75,7 @@ SMALL_FILE = 1 << 17
 _SPLIT_BYTES = {f"{name}.list.element": "BYTE_STREAM_SPLIT" for name in ("token_ids", "logprobs", "versions")}
 
 
-def place(table: str, number: int, suffix: str = "parquet") -> str:
+def new_path(table: str, number: int, suffix: str = "parquet") -> str:
     """A new path in `table` for a file of step or version `number`.
 
     The folders are not named `key=value`, because readers would then add a column that the files lack.
@@ -104,7 +104,7 @@ def write(folder: Folder, path: str, table: pa.Table) -> File:
 
 def write_metrics(folder: Folder, table: str, step: int, metrics: Iterable[Metric]) -> File:
     rows = [{"step": step, **metric._asdict()} for metric in metrics]
-    return write(folder, place(table, step), pa.Table.from_pylist(rows, METRICS))
+    return write(folder, new_path(table, step), pa.Table.from_pylist(rows, METRICS))
 
 
 def read(
@@ -151,11 +151,12 @@ def _decode(parquet: pq.ParquetFile, schema: pa.Schema, columns: Sequence[str], 
     else:
         rows = np.asarray(rows, dtype=np.int64)
         sizes = np.array([parquet.metadata.row_group(n).num_rows for n in range(parquet.num_row_groups)])
-        homes = np.searchsorted(sizes.cumsum(), rows, side="right")
-        groups = np.unique(homes)
+        group_of = np.searchsorted(sizes.cumsum(), rows, side="right")
+        groups = np.unique(group_of)
         unread = sizes.copy()
         unread[groups] = 0
-        table = parquet.read_row_groups(groups.tolist(), columns, use_threads=False).take(rows - unread.cumsum()[homes])
+        table = parquet.read_row_groups(groups.tolist(), columns, use_threads=False)
+        table = table.take(rows - unread.cumsum()[group_of])
     present = set(table.column_names)
     arrays = [table[field.name] if field.name in present else pa.nulls(len(table), field.type) for field in wanted]
     return pa.Table.from_arrays(arrays, schema=wanted) if arrays else table

@@ -63,7 +63,7 @@ class Written:
             one | {"trajectory_id": f"{prefix}-g{position}-{n}-0", "position": position} for n, one in enumerate(rows)
         ]
         table = pa.Table.from_pylist(rows, tables.TRAJECTORIES)
-        file = tables.write(self.folder, tables.place("trajectories/train", position), table)
+        file = tables.write(self.folder, tables.new_path("trajectories/train", position), table)
         return events.Part(file=file, rows=len(rows), positions=[position]), table["trajectory_id"].to_pylist()
 
     def step(self, rows, **numbers):
@@ -71,7 +71,7 @@ class Written:
         part, ids = self._part(rows, "r", self.steps)
         self.steps = step = self.steps + 1
         entries = pa.Table.from_pylist([{"trajectory_id": one, "fate": "filtered"} for one in ids], tables.LEDGER)
-        ledger = tables.write(self.folder, tables.place("ledger", step), entries)
+        ledger = tables.write(self.folder, tables.new_path("ledger", step), entries)
         plan = Plan(step=step, lr=0, settings={}, files=[], updates=[]).write(self.folder)
         self.commit(events.Generated(parts=[part]))
         self.commit(events.Planned(step=step, plan=plan, ledger=ledger, cursor=step))

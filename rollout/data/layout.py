@@ -23,7 +23,7 @@ _TEMPLATE_PART = re.compile(
     re.VERBOSE,
 )
 
-Place = tuple[str, ...]
+KeyPath = tuple[str, ...]
 """A column, then keys inside it."""
 
 
@@ -34,16 +34,16 @@ def is_header(cells: list[str], source: Source, config: DataConfig) -> bool:
     return not {_folded(name) for name in wanted}.isdisjoint(map(_folded, cells))
 
 
-class Layout:
+class RowLayout:
     """How one table's rows become prompts. Its methods raise ValueError, and the caller says where."""
 
     def __init__(self, first: Row, source: Source, config: DataConfig) -> None:
         self._config = config
         self._named_prompt = source.prompt_column or config.prompt_column
         self._named_answer = source.answer_column or config.answer_column
-        self._placeholders: dict[str, Place] = dict.fromkeys(_placeholders(config.prompt_template), ())
-        self.prompt_at = _place([self._named_prompt] if self._named_prompt else _PROMPT_COLUMNS, first)
-        self.answer_at: Place = ()
+        self._placeholders: dict[str, KeyPath] = dict.fromkeys(_placeholders(config.prompt_template), ())
+        self.prompt_at = _key_path([self._named_prompt] if self._named_prompt else _PROMPT_COLUMNS, first)
+        self.answer_at: KeyPath = ()
         self.columns: Row = {}
         """Every column seen, with its first value that is not null."""
         self._filled: set[str] = set()
@@ -66,16 +66,16 @@ class Layout:
                         self._filled.add(column)
         if self.prompt_at:
             self._messages(row)
-        elif not any(_text(_value(row, _place([name], row))).strip() for name in self._placeholders):
+        elif not any(_text(_value(row, _key_path([name], row))).strip() for name in self._placeholders):
             raise ValueError("the row has no prompt: every column of data.prompt_template is empty")
 
-    def finished(self) -> "Layout":
+    def finished(self) -> "RowLayout":
         """Find the columns that the first row need not have."""
-        self.answer_at = _place([self._named_answer] if self._named_answer else _ANSWER_COLUMNS, self.columns)
+        self.answer_at = _key_path([self._named_answer] if self._named_answer else _ANSWER_COLUMNS, self.columns)
         if self._named_answer and not self.answer_at:
             raise ValueError(f"answer_column {self._named_answer!r} is not there; {_listed(self.columns)}")
         for name in self._placeholders:
-            self._placeholders[name] = self.prompt_at if name == "prompt" else _place([name], self.columns)
+            self._placeholders[name] = self.prompt_at if name == "prompt" else _key_path([name], self.columns)
             if not self._placeholders[name]:
                 raise ValueError(
                     f"data.prompt_template has {{{name}}}, which is not a column (write {{{{{name}}}}} to keep "
@@ -123,8 +123,8 @@ class Layout:
     def _fill(self, template: str, row: Row, asked: str) -> str:
         def replacement(match: re.Match[str]) -> str:
             if match["column"]:
-                place = self._placeholders[match["column"]]
-                return asked if place == self.prompt_at else _text(_value(row, place))
+                path = self._placeholders[match["column"]]
+                return asked if path == self.prompt_at else _text(_value(row, path))
             return match[0] if match["escaped"] is None else match[0][1:-1]
 
         return _TEMPLATE_PART.sub(replacement, template)
@@ -191,7 +191,7 @@ def _placeholders(template: str | None) -> list[str]:
     return [match["column"] for match in _TEMPLATE_PART.finditer(template or "") if match["column"]]
 
 
-def _place(names: Iterable[str], row: Row) -> Place:
+def _key_path(names: Iterable[str], row: Row) -> KeyPath:
     """Where the first of `names` that `row` has is, or () if it has none. Dots lead into a column."""
     for name in names:
         if (column := _column(name, row)) is not None:
@@ -199,7 +199,7 @@ def _place(names: Iterable[str], row: Row) -> Place:
         head, _, rest = name.partition(".")
         column = _column(head, row)
         inner = None if column is None else _decoded(row[column])
-        if column and isinstance(inner, dict) and (inside := _place([rest], inner)):
+        if column and isinstance(inner, dict) and (inside := _key_path([rest], inner)):
             return (column, *inside)
     return ()
 
@@ -215,12 +215,12 @@ def _folded(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
-def _value(value: Any, place: Place) -> Any:
-    for key in place:
+def _value(value: Any, path: KeyPath) -> Any:
+    for key in path:
         if not isinstance(value, dict) and not isinstance(value := _decoded(value), dict):
             return None
         value = value.get(key)
-    return value if place else None
+    return value if path else None
 
 
 def _listed(row: Row) -> str:

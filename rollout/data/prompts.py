@@ -17,7 +17,7 @@ from itertools import islice
 from rollout.code import Code
 from rollout.data.config import DataConfig, Source
 from rollout.data.formats import BadRow, encode
-from rollout.data.layout import Layout, is_header
+from rollout.data.layout import RowLayout, is_header
 from rollout.data.order import Indexes, plain_order, weighted_order
 from rollout.data.sources import Table, default_names, reading, tables
 from rollout.records import Prompt
@@ -29,7 +29,7 @@ class _Part:
     """The rows of one table."""
 
     start: int
-    layout: Layout
+    layout: RowLayout
     name: str | None
     default_name: str
 
@@ -95,14 +95,14 @@ class Prompts:
             raise InputError(f"{source.path} has no rows")
         self._sizes.append(len(self) - first)
 
-    def _copy(self, table: Table, source: Source, limit: int | None) -> Layout | None:
+    def _copy(self, table: Table, source: Source, limit: int | None) -> RowLayout | None:
         """Check and keep the rows of `table`. With no rows it has no layout."""
         layout = None
         with reading(table.label, table.unit), closing(table.rows):
             for number, row in islice(table.rows, limit):
                 try:
                     text = encode(row)
-                    layout = layout or Layout(row, source, self._config)
+                    layout = layout or RowLayout(row, source, self._config)
                     layout.check(row)
                 except ValueError as error:
                     raise BadRow(number, error) from None

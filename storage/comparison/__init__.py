@@ -13,7 +13,7 @@ from dask.system import CPU_COUNT
 
 from storage.comparison import arrays, steps
 from storage.comparison.arrays import Job
-from storage.comparison.result import Comparison, Place, Tensor, merge
+from storage.comparison.result import Comparison, Location, Tensor, merge
 from storage.comparison.values import Tolerance, exact, lacking
 from storage.dumps import zarr_io
 from storage.dumps.recorder import IN_RUN
@@ -106,7 +106,7 @@ def _run_jobs(a: History, b: History, tolerance: Tolerance, notes: list[str]) ->
         return [step for step in sorted(x | y) if _both(f"{what} of step {step}", step in x, step in y, notes)]
 
     if (pins := a.record.pins) and b.record.pins:
-        yield exact(Place(0, "weights", "starting model's hash"), pins.weights, b.record.pins.weights)
+        yield exact(Location(0, "weights", "starting model's hash"), pins.weights, b.record.pins.weights)
     x, y = steps.training_steps(a), steps.training_steps(b)
     trained_a, trained_b = (any(side.outcome for side in run.values()) for run in (x, y))
     _both("trainer's settings and logprobs", trained_a, trained_b, notes)
@@ -114,7 +114,7 @@ def _run_jobs(a: History, b: History, tolerance: Tolerance, notes: list[str]) ->
         if step in x and step in y:
             yield partial(steps.compare_step, step, x[step], y[step], tolerance)
         else:
-            yield lacking(Place(step, "steps", "whole step"), x.get(step))
+            yield lacking(Location(step, "steps", "whole step"), x.get(step))
     for step in shared("weights", a.saved["model"], b.saved["model"]):
         models = (arrays.weights(run.folder, run.saved["model"][step]) for run in (a, b))
         yield from arrays.weight_jobs(step, next(models), next(models), tolerance)

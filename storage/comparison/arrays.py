@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from storage.comparison.result import Place, Tensor
+from storage.comparison.result import Location, Tensor
 from storage.comparison.values import Tolerance, fault, lacking, measure
 from storage.dumps.zarr_io import Block, Dumped, blocks
 from storage.errors import DamageError
@@ -59,7 +59,7 @@ def weights(folder: Folder, model: Saved) -> dict[str, Weight]:
 
 def weight_jobs(step: int, a: dict[str, Weight], b: dict[str, Weight], tolerance: Tolerance) -> Iterator[Job | Tensor]:
     for name in a | b:
-        yield from _jobs(Place(step, "weights", name), a.get(name), b.get(name), tolerance)
+        yield from _jobs(Location(step, "weights", name), a.get(name), b.get(name), tolerance)
 
 
 def dump_jobs(a: dict[str, Dumped], b: dict[str, Dumped], tolerance: Tolerance) -> Iterator[Job | Tensor]:
@@ -68,32 +68,32 @@ def dump_jobs(a: dict[str, Dumped], b: dict[str, Dumped], tolerance: Tolerance) 
         stage = "activations" if dumped.role == "trainer" and dumped.name.endswith(".output") else "dumps"
         stage = "evaluation" if dumped.role.startswith("evaluator") else stage
         row = {"role": dumped.role, "rank": dumped.rank, "repeat": dumped.repeat}
-        place = Place(dumped.step, stage, dumped.name, row, (path not in a, *dumped.order))
+        location = Location(dumped.step, stage, dumped.name, row, (path not in a, *dumped.order))
         cut = [side for side, found in (("a", a), ("b", b)) if path in found and found[path].shape is None]
         if cut:
-            yield fault(place, f"unfinished in {' and '.join(cut)}")
+            yield fault(location, f"unfinished in {' and '.join(cut)}")
         else:
-            yield from _jobs(place, a.get(path), b.get(path), tolerance)
+            yield from _jobs(location, a.get(path), b.get(path), tolerance)
 
 
 def _jobs(
-    place: Place, a: Dumped | Weight | None, b: Dumped | Weight | None, tolerance: Tolerance
+    location: Location, a: Dumped | Weight | None, b: Dumped | Weight | None, tolerance: Tolerance
 ) -> Iterator[Job | Tensor]:
     if a is None or b is None:
-        yield lacking(place, a)
+        yield lacking(location, a)
     elif a.shape != b.shape:
-        yield fault(place, f"shape {list(a.shape or ())} vs {list(b.shape or ())}", "other shapes")
+        yield fault(location, f"shape {list(a.shape or ())} vs {list(b.shape or ())}", "other shapes")
     elif a.dtype != b.dtype and {a.dtype, b.dtype} & {"str", "NoneType"}:
-        yield fault(place, f"{a.dtype} vs {b.dtype}")
+        yield fault(location, f"{a.dtype} vs {b.dtype}")
     else:
-        yield Tensor(place.stage, place.name, notes=set() if a.dtype == b.dtype else {f"{a.dtype} vs {b.dtype}"})
-        yield from (partial(_compare_block, place, a, b, block, tolerance) for block in blocks(a.shape or ()))
+        yield Tensor(location.stage, location.name, notes=set() if a.dtype == b.dtype else {f"{a.dtype} vs {b.dtype}"})
+        yield from (partial(_compare_block, location, a, b, block, tolerance) for block in blocks(a.shape or ()))
 
 
 def _compare_block(
-    place: Place, a: Dumped | Weight, b: Dumped | Weight, block: Block, tolerance: Tolerance
+    location: Location, a: Dumped | Weight, b: Dumped | Weight, block: Block, tolerance: Tolerance
 ) -> list[Tensor]:
     try:
-        return [measure(place, a.read(block), b.read(block), tolerance, tuple(part.start for part in block))]
+        return [measure(location, a.read(block), b.read(block), tolerance, tuple(part.start for part in block))]
     except DamageError as error:
-        return [fault(place, str(error), "damaged")]
+        return [fault(location, str(error), "damaged")]

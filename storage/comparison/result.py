@@ -28,14 +28,16 @@ _COLUMNS = ("stage", "tensor", "differing", "values", "max abs", "max rel", "fir
 
 
 @dataclass(frozen=True)
-class Place:
+class Location:
+    """Where in a run, or in a folder of dumps, a value lies."""
+
     step: int
     stage: str
     name: str
     row: dict[str, Any] = field(default_factory=dict)
     """A trajectory's position, sample and segment, or a dump's rank and repeat."""
     order: tuple[float, ...] = ()
-    """What sorts the places of one stage."""
+    """What sorts the locations of one stage."""
     unit: str = "index"
 
     def key(self) -> tuple[Any, ...]:
@@ -44,7 +46,9 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Difference(Place):
+class Difference(Location):
+    """A location at which the two sides differ, and their values there."""
+
     index: tuple[int, ...] = ()
     a: Any = None
     b: Any = None
@@ -101,7 +105,7 @@ class Comparison:
     def differences(self) -> list[Difference]:
         """The first difference of each stage, earliest first."""
         firsts: dict[str, Difference] = {}
-        for difference in sorted((tensor.first for tensor in self.tensors if tensor.first), key=Place.key):
+        for difference in sorted((tensor.first for tensor in self.tensors if tensor.first), key=Location.key):
             firsts.setdefault(difference.stage, difference)
         return list(firsts.values())
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from storage import tables, tensors
-from storage.comparison.result import Place, Tensor, merge
+from storage.comparison.result import Location, Tensor, merge
 from storage.comparison.values import Tolerance, exact, lacking, measure, sequences
 from storage.events import Part, Planned, Trained
 from storage.folder import File, Folder
@@ -72,7 +72,7 @@ def compare_step(step: int, a: Side, b: Side, tolerance: Tolerance) -> list[Tens
     ledgers = _add_ledger(a, x), _add_ledger(b, y)
     found = list(_compare_rows(step, _by_place(x, "replayed"), _by_place(y, "replayed"), tolerance))
     if a.planned and b.planned:
-        found.append(exact(Place(step, "sampled tokens", "episodes without a row"), *ledgers))
+        found.append(exact(Location(step, "sampled tokens", "episodes without a row"), *ledgers))
     if a.planned and b.planned and a.outcome and b.outcome:
         plans = Plan.read(a.folder, a.planned.plan), Plan.read(b.folder, b.planned.plan)
         found += _compare_trained(step, _trained(a, plans[0], x), _trained(b, plans[1], y), tolerance)
@@ -80,8 +80,10 @@ def compare_step(step: int, a: Side, b: Side, tolerance: Tolerance) -> list[Tens
         if any(a.outcome.applied + b.outcome.applied):
             first, second = (_settings(plan) for plan in plans)
             for name in first | second:
-                found.append(_number(Place(step, "settings", name), first.get(name), second.get(name), Tolerance(0, 0)))
-        found.append(exact(Place(step, "weights", "updates applied"), a.outcome.applied, b.outcome.applied))
+                found.append(
+                    _number(Location(step, "settings", name), first.get(name), second.get(name), Tolerance(0, 0))
+                )
+        found.append(exact(Location(step, "weights", "updates applied"), a.outcome.applied, b.outcome.applied))
     return merge(found)
 
 
@@ -103,7 +105,7 @@ def _add_ledger(side: Side, rows: list[Row]) -> dict[str, int]:
 
 
 def _by_place(rows: Iterable[Row], first: str) -> Rows:
-    """Rows under what identifies them in any run. Those that share a place are numbered."""
+    """Rows under what identifies them in any run. Those that share a location are numbered."""
     found, seen = {}, Counter[Any]()
     for row in rows:
         key = tuple((name, row[name]) for name in (first, "position", "sample", "segment") if _shown(row, name))
@@ -119,8 +121,8 @@ def _shown(row: Row, name: str) -> bool:
 def _compare_rows(step: int, a: Rows, b: Rows, tolerance: Tolerance) -> Iterator[Tensor]:
     for order, key in enumerate(sorted(a | b)):
 
-        def at(stage: str, name: str, later: int = 0, key: Any = key, order: int = order) -> Place:
-            return Place(step, stage, name, dict(key), (later, order), "token")
+        def at(stage: str, name: str, later: int = 0, key: Any = key, order: int = order) -> Location:
+            return Location(step, stage, name, dict(key), (later, order), "token")
 
         # A later segment's prompt is made of what the earlier ones sampled.
         asked = "sampled tokens" if "segment" in dict(key) else "prompts"
@@ -148,7 +150,7 @@ def _compare_rows(step: int, a: Rows, b: Rows, tolerance: Tolerance) -> Iterator
 
 
 def _trained(side: Side, plan: Plan, rows: list[Row]) -> Rows:
-    """The plan's rows, with their places in it and the trainer's numbers."""
+    """The plan's rows, with their updates and indexes in it and the trainer's numbers."""
     by_id = {row["trajectory_id"]: row for row in rows}
     planned = [
         by_id[row.trajectory_id] | {"update and place": [number, index]} | dict.fromkeys(_PER_TOKEN)
@@ -165,24 +167,24 @@ def _trained(side: Side, plan: Plan, rows: list[Row]) -> Rows:
 
 def _compare_trained(step: int, a: Rows, b: Rows, tolerance: Tolerance) -> Iterator[Tensor]:
     for order, key in enumerate(a | b):
-        place = Place(step, "advantages", "update and place", dict(key), (1, order), "token")
+        location = Location(step, "advantages", "update and place", dict(key), (1, order), "token")
         if key not in a or key not in b:
-            yield lacking(place, a.get(key))
+            yield lacking(location, a.get(key))
             continue
-        yield exact(place, a[key][place.name], b[key][place.name])
+        yield exact(location, a[key][location.name], b[key][location.name])
         for later, name in enumerate(_PER_TOKEN):
-            own = replace(place, stage="trainer logprobs", name=name, order=(later, order))
+            own = replace(location, stage="trainer logprobs", name=name, order=(later, order))
             yield _per_token(own, a[key], b[key], name, tolerance)
 
 
-def _per_token(place: Place, x: Row, y: Row, name: str, tolerance: Tolerance) -> Tensor:
+def _per_token(location: Location, x: Row, y: Row, name: str, tolerance: Tolerance) -> Tensor:
     if x[name] is None or y[name] is None:
-        return Tensor(place.stage, place.name) if x[name] is y[name] else lacking(place, x[name])
+        return Tensor(location.stage, location.name) if x[name] is y[name] else lacking(location, x[name])
     # From the first token that differs, the numbers are about other things.
-    parted = sequences(place, x["token_ids"], y["token_ids"]).first
+    parted = sequences(location, x["token_ids"], y["token_ids"]).first
     same = slice(parted.index[0] if parted else None)
-    found = measure(place, x[name][same], y[name][same], tolerance)
-    if place.stage == "trainer logprobs":
+    found = measure(location, x[name][same], y[name][same], tolerance)
+    if location.stage == "trainer logprobs":
         found.notes.discard("NaN in both")  # It marks the tokens that are not trained.
     found.notes |= {"up to where the tokens differ"} if parted else set()
     return found
@@ -196,7 +198,7 @@ def _settings(plan: Plan) -> dict[str, Any]:
     return {"learning rate": plan.lr, **settings, "denominators": [update.denominator for update in plan.updates]}
 
 
-def _number(place: Place, a: Any, b: Any, tolerance: Tolerance) -> Tensor:
+def _number(location: Location, a: Any, b: Any, tolerance: Tolerance) -> Tensor:
     if isinstance(a, float) and isinstance(b, float):
-        return measure(place, np.array(a), np.array(b), tolerance)
-    return exact(place, a, b)
+        return measure(location, np.array(a), np.array(b), tolerance)
+    return exact(location, a, b)

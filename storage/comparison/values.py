@@ -5,52 +5,56 @@ from typing import Any
 
 import numpy as np
 
-from storage.comparison.result import Difference, Place, Tensor
+from storage.comparison.result import Difference, Location, Tensor
 
 
 @dataclass(frozen=True)
 class Tolerance:
+    """Two floats agree if |a - b| <= atol + rtol * max(|a|, |b|)."""
+
     atol: float
     rtol: float
 
 
-def fault(place: Place, cause: str, note: str | None = None) -> Tensor:
+def fault(location: Location, cause: str, note: str | None = None) -> Tensor:
     """A difference that is not between two values. `note` stands for a long cause in the table."""
-    return Tensor(place.stage, place.name, notes={note or cause}, first=Difference(**vars(place), cause=cause))
+    return Tensor(location.stage, location.name, notes={note or cause}, first=Difference(**vars(location), cause=cause))
 
 
-def lacking(place: Place, a: object) -> Tensor:
+def lacking(location: Location, a: object) -> Tensor:
     """The difference when one side has nothing, given what side a has."""
-    return fault(place, "only in b" if a is None else "only in a")
+    return fault(location, "only in b" if a is None else "only in a")
 
 
-def exact(place: Place, a: Any, b: Any) -> Tensor:
+def exact(location: Location, a: Any, b: Any) -> Tensor:
     """Compare two Python values. Texts are shown from just before they part."""
     if a == b:
-        return Tensor(place.stage, place.name, 1)
-    fields = vars(place) | {"a": a, "b": b}
+        return Tensor(location.stage, location.name, 1)
+    fields = vars(location) | {"a": a, "b": b}
     if isinstance(a, str) and isinstance(b, str) and max(len(a), len(b)) > 60:
         at = next((n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
         near = slice(max(at - 20, 0), at + 40)
         fields |= {"a": a[near], "b": b[near], "unit": "character", "index": (at,)}
-    return Tensor(place.stage, place.name, 1, 1, first=Difference(**fields))
+    return Tensor(location.stage, location.name, 1, 1, first=Difference(**fields))
 
 
-def sequences(place: Place, a: np.ndarray, b: np.ndarray) -> Tensor:
+def sequences(location: Location, a: np.ndarray, b: np.ndarray) -> Tensor:
     """Compare two sequences of ids, in which sizes mean nothing. Past its end, a sequence has None."""
     common, longest = sorted((len(a), len(b)))
     wrong = np.append(np.flatnonzero(a[:common] != b[:common]), np.arange(common, longest))
-    result = Tensor(place.stage, place.name, longest, len(wrong))
+    result = Tensor(location.stage, location.name, longest, len(wrong))
     if len(wrong):
         at = int(wrong[0])
         x, y = (side[at].item() if at < len(side) else None for side in (a, b))
-        result.first = Difference(**vars(place), index=(at,), a=x, b=y)
+        result.first = Difference(**vars(location), index=(at,), a=x, b=y)
     return result
 
 
-def measure(place: Place, a: np.ndarray, b: np.ndarray, tolerance: Tolerance, origin: tuple[int, ...] = ()) -> Tensor:
+def measure(
+    location: Location, a: np.ndarray, b: np.ndarray, tolerance: Tolerance, origin: tuple[int, ...] = ()
+) -> Tensor:
     """Compare arrays of one shape, which begin at `origin` in larger ones. Tolerances apply to floats alone."""
-    result, shape, kinds = Tensor(place.stage, place.name, a.size), a.shape, {a.dtype.kind, b.dtype.kind}
+    result, shape, kinds = Tensor(location.stage, location.name, a.size), a.shape, {a.dtype.kind, b.dtype.kind}
     a, b = a.ravel(), b.ravel()
     numeric = kinds <= set("biufc")
     if not numeric:
@@ -71,5 +75,5 @@ def measure(place: Place, a: np.ndarray, b: np.ndarray, tolerance: Tolerance, or
     if len(wrong):
         result.differing, at = len(wrong), wrong[0]
         index = np.add(np.unravel_index(at, shape), origin or 0)
-        result.first = Difference(**vars(place), index=tuple(index.tolist()), a=a.item(at), b=b.item(at))
+        result.first = Difference(**vars(location), index=tuple(index.tolist()), a=a.item(at), b=b.item(at))
     return result

@@ -11,6 +11,8 @@ SOLVED = 0.7
 
 
 class Finding(NamedTuple):
+    """Something about a run that its owner should know, and what to do about it."""
+
     title: str
     text: str
     warning: bool = True

@@ -23,6 +23,8 @@ MAX_INCIDENTS = 10
 
 
 class Overview:
+    """What `rollbook show`, the report and a notebook's cell say about a run. It reads only the logs."""
+
     def __init__(self, history: History) -> None:
         self.history, self.path, self.step = history, history.folder.url, history.step
         self.name = clip(self.path.rstrip("/").rpartition("/")[2], 80)

@@ -19,6 +19,8 @@ from storage.views.overview import clip, spread
 
 @dataclass(frozen=True)
 class Rollout:
+    """A stored trajectory, and what became of it."""
+
     row: dict[str, Any]
     """Its columns in the trajectories table."""
     step: int | None = None
@@ -41,6 +43,8 @@ class Rollout:
 
 
 class Rollouts:
+    """Finds a run's stored rollouts for a person to read, by step or by query."""
+
     def __init__(self, history: History) -> None:
         self._history, self._folder = history, history.folder
         self._steps = sorted(history.plans)

@@ -67,6 +67,8 @@ def conversation(history: History, trajectory_id: str, colour: str) -> Conversat
 
 
 class Reader:
+    """Turns a run's stored rows into conversations. It owns the run's tokenizer, if that can be found."""
+
     def __init__(self, history: History) -> None:
         self._history, self._tokenizer = history, _tokenizer(history)
         self._step: int | None = None

@@ -34,7 +34,7 @@ def store_rows(writer, name, count=3):
     rows = pa.Table.from_pylist(
         [{"trajectory_id": f"{name}-{n}", "token_ids": [n] * 5} for n in range(count)], tables.TRAJECTORIES
     )
-    file = tables.write(writer.folder, tables.place("trajectories/train", 0), rows)
+    file = tables.write(writer.folder, tables.new_path("trajectories/train", 0), rows)
     writer.commit(events.Generated(parts=[events.Part(file=file, rows=count)]))
     return file
 

@@ -26,7 +26,7 @@ from training.config.loading import changed, keys_of, load_config
 
 if TYPE_CHECKING:
     from storage.run import Run
-    from training.evaluation.standalone import Evaluating
+    from training.evaluation.standalone import StandaloneEvaluation
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,17 +39,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from dataflow.devices import hide_gpus
-    from training.commands.foreground import attend
+    from training.commands.foreground import run_in_foreground
 
     hide_gpus()
-    return attend(lambda: _prepare(args), (lambda _: []) if args.watch else _closing)
+    return run_in_foreground(lambda: _prepare(args), (lambda _: []) if args.watch else _closing)
 
 
-def _prepare(args: argparse.Namespace) -> Evaluating:
+def _prepare(args: argparse.Namespace) -> StandaloneEvaluation:
     from storage.folder import Folder
     from storage.history import History, read_record
     from storage.run import Run
-    from training.evaluation.standalone import Evaluating
+    from training.evaluation.standalone import StandaloneEvaluation
     from training.preflight import Inputs, new_directory, recorded_code
 
     recipe, *overrides = split_recipe(args.overrides)
@@ -58,7 +58,7 @@ def _prepare(args: argparse.Namespace) -> Evaluating:
         named = [f"model.name={json.dumps(args.target, ensure_ascii=False)}", "model.lora_rank=0", *overrides]
         config = _as_in_training(load_config(recipe, *named) if recipe else changed({}, named))
         out = args.out or (config.run.dir if "run.dir" in keys else None)
-        return Evaluating(Inputs.read(config, draws=False), Folder(out or new_directory("eval")))
+        return StandaloneEvaluation(Inputs.read(config, draws=False), Folder(out or new_directory("eval")))
 
     history = History(source)
     if recipe or not history.record.pins or (args.watch and (args.out or args.step is not None)):
@@ -76,7 +76,7 @@ def _prepare(args: argparse.Namespace) -> Evaluating:
     inputs = Inputs.read(
         config if args.watch else _held_out(config), history.record.pins, draws=False, recorded=recorded
     )
-    return Evaluating(inputs, folder, history if args.watch else None, source.url)
+    return StandaloneEvaluation(inputs, folder, history if args.watch else None, source.url)
 
 
 def _from(home: str, config: Config) -> Config:

@@ -20,7 +20,7 @@ class Work(Protocol):
     async def run(self) -> None: ...
 
 
-def attend(prepare: Callable[[], Work], closing: Callable[[Run], list[str]] = closing_lines) -> int:
+def run_in_foreground(prepare: Callable[[], Work], closing: Callable[[Run], list[str]] = closing_lines) -> int:
     """Show the job until it ends. Ctrl-C or SIGTERM stops it, and the status is then 128 plus the signal."""
     received: list[int] = []
 

@@ -18,7 +18,7 @@ def run(args: argparse.Namespace) -> int:
     from storage.folder import Folder
     from storage.history import History
     from storage.run import Run
-    from training.commands.foreground import attend
+    from training.commands.foreground import run_in_foreground
     from training.derived import reproducing
 
     def closing(again: Run) -> list[str]:
@@ -26,4 +26,4 @@ def run(args: argparse.Namespace) -> int:
         return ["", report, f"Run:    {again.path}", f"Model:  {again.model_path()}"]
 
     hide_gpus()
-    return attend(lambda: reproducing.prepare(args.run, args.out, args.overrides), closing)
+    return run_in_foreground(lambda: reproducing.prepare(args.run, args.out, args.overrides), closing)

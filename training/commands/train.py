@@ -20,11 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     config = load_config(*split_recipe(args.overrides))
     from dataflow.devices import hide_gpus
-    from training.commands.foreground import attend
+    from training.commands.foreground import run_in_foreground
     from training.driver import prepare
 
     hide_gpus()
-    return attend(lambda: prepare(config))
+    return run_in_foreground(lambda: prepare(config))
 
 
 def split_recipe(arguments: list[str]) -> tuple[str | None, *tuple[str, ...]]:

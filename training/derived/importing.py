@@ -16,7 +16,7 @@ from rollout.code import Code
 from rollout.data import sources
 from rollout.data.config import DataConfig, Source
 from rollout.data.formats import BadRow, encode
-from rollout.data.layout import Layout
+from rollout.data.layout import RowLayout
 from rollout.records import Prompt, Score
 from rollout.rows import score_columns
 from storage import tables
@@ -32,7 +32,7 @@ from training.preflight import origin
 
 Row = dict[str, Any]
 _NEEDED = {"verl": ("input", "output", "score", "step"), "trl": ("prompt", "completion", "step")}
-_LAYOUT = Layout({"prompt": ""}, Source(path="-", answer_column="answer"), DataConfig())
+_LAYOUT = RowLayout({"prompt": ""}, Source(path="-", answer_column="answer"), DataConfig())
 _LAYOUT.check({"prompt": "-", "answer": "-"})
 _LAYOUT.finished()
 
@@ -176,11 +176,11 @@ def _write(writer: Writer, lines: list[_Line], first: int, pass_threshold: float
         for sample, line in enumerate(members):
             episode = f"{group_id(run_id, position)}-{sample}"
             own = {"group_id": group_id(run_id, position), "episode_id": episode, "trajectory_id": f"{episode}-0"}
-            place = shared | own | {"position": position, "sample": sample}
-            rows.append(place | line.columns | score_columns(line.score, pass_threshold))
+            identity = shared | own | {"position": position, "sample": sample}
+            rows.append(identity | line.columns | score_columns(line.score, pass_threshold))
             advantages |= {} if line.advantage is None else {episode: line.advantage}
     table, cursor = pa.Table.from_pylist(rows, tables.TRAJECTORIES), first + len(by_group)
-    file = tables.write(writer.folder, tables.place(f"trajectories/{split}", version), table)
+    file = tables.write(writer.folder, tables.new_path(f"trajectories/{split}", version), table)
     part = Part(file=file, rows=len(rows), positions=list(range(first, cursor)))
     groups = summarise(part, table, run_id)
     if step:

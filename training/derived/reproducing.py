@@ -114,7 +114,7 @@ class CopiedPlans:
             ]
             ledger = pa.Table.from_pylist(entries, tables.LEDGER)
         plan = plan.model_copy(update=changes)
-        file, copy = plan.write(self._folder), tables.write(self._folder, tables.place("ledger", step), ledger)
+        file, copy = plan.write(self._folder), tables.write(self._folder, tables.new_path("ledger", step), ledger)
         kept = original.model_dump(include={"step", "cursor", "retired", "restored"})
         return Planned(plan=file, ledger=copy, **kept), plan
 

@@ -52,7 +52,7 @@ class Changes:
 
     files: dict[str, File] = field(default_factory=dict)
     """Each has the path of its original."""
-    homes: dict[str, str] = field(default_factory=dict)
+    path_of: dict[str, str] = field(default_factory=dict)
     """The path of each group that has rows."""
     sums: Counter[tuple[str, str]] = field(default_factory=Counter)
     """By split and name."""
@@ -61,7 +61,7 @@ class Changes:
 
     def add(self, other: "Changes") -> None:
         self.files |= other.files
-        self.homes |= other.homes
+        self.path_of |= other.path_of
         self.sums.update(other.sums)
         self.moves, self.error = heapq.nlargest(MOVES_SHOWN, self.moves + other.moves), self.error or other.error
 
@@ -227,13 +227,15 @@ def _commit_steps(writer: Writer, source: History, work: _Work, changes: Changes
     """Each step keeps its groups. Their fates and advantages are those that the new rewards would have given."""
     parts = {part.file.path: part for part in _moved(source.parts, changes)}
     writer.commit(Generated(parts=list(parts.values())))
-    homes = {f"{work.new_id}-g{lost.position}": path for path in parts for lost in parts[path].missing} | changes.homes
+    path_of = {
+        f"{work.new_id}-g{lost.position}": path for path in parts for lost in parts[path].missing
+    } | changes.path_of
     kind = Verdict if source.record.pins else TextVerdict
     for step, outcome in sorted(source.outcomes.items()):
         planned, entries = source.plans[step], dict[tuple[str, bool], list[Row]]()
         for entry in tables.read(source.folder, planned.ledger, tables.LEDGER).to_pylist():
             entries.setdefault((work.renamed(entry["group_id"]), entry["fate"] == "replayed"), []).append(entry)
-        needed = [parts[path] for path in {homes[name] for name, _ in entries}]
+        needed = [parts[path] for path in {path_of[name] for name, _ in entries}]
         groups, verdicts = {g.id: g for g in read_groups(writer.folder, needed, work.new_id)}, []
         for (name, replayed), own in entries.items():
             group = groups[name]

@@ -109,7 +109,7 @@ class Evaluator:
             self._folder.remove([file.path for file in result.committed()])
 
     def _files_of(self, step: int) -> list[str]:
-        folders = (tables.place(table, step).rpartition("/")[0] for table in ("trajectories/eval", "evals"))
+        folders = (tables.new_path(table, step).rpartition("/")[0] for table in ("trajectories/eval", "evals"))
         return [
             f"{at}/{name}" for at in folders for name in self._folder.names(at) if name.lstrip(".")[:7] == f"{step:06}-"
         ]

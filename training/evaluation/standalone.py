@@ -21,7 +21,7 @@ from training.workers.generators import Generators
 POLL_SECONDS = 1.0
 
 
-class Evaluating:
+class StandaloneEvaluation:
     """With `watched`, the results go into that run. Otherwise the model is step 0 of a new one in `folder`."""
 
     def __init__(

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from dataflow.admission import Admission
 from rollout.data.prompts import Prompts
 from rollout.records import Sampling
-from rollout.worker import Batch, Draw, Written
+from rollout.worker import Batch, Draw, WrittenBatch
 from storage.errors import RunError
 from storage.events import Generated
 from storage.groups import Group, read_groups
@@ -59,7 +59,7 @@ class Feed:
         # In the order of admission: each group, the overlong prompts before it, and whether it was found stored.
         self._queue: deque[tuple[asyncio.Future[Group], int, bool]] = deque()
         self._admitted = asyncio.Event()
-        self._written: list[tuple[Written, list[asyncio.Future[Group]]]] = []
+        self._written: list[tuple[WrittenBatch, list[asyncio.Future[Group]]]] = []
         self._broken_steps = BROKEN_STEPS - 1
         self._errors_shown: set[str] = set()
         self._spoiled = ("stale", "failed") if history.failed_since_plan else ("stale",)

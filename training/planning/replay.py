@@ -72,8 +72,8 @@ class Replay:
     async def copy_in(self, site: RunCluster, writer: Writer, history: History) -> None:
         """Copy the other runs' groups into this one, so that it no longer depends on them. A worker moves the rows."""
         copied = [part for part in history.parts if part.replayed]
-        homes = {group.id: group.rows[0].file for group in read_groups(self._folder, copied, "")}
-        needed = sorted((c for c in self._others if c.group_id not in homes), key=lambda candidate: candidate.file)
+        file_of = {group.id: group.rows[0].file for group in read_groups(self._folder, copied, "")}
+        needed = sorted((c for c in self._others if c.group_id not in file_of), key=lambda candidate: candidate.file)
         for start in range(0, len(needed), GROUPS_A_FILE):
             some, worker = needed[start : start + GROUPS_A_FILE], next(iter(site.held[TRAINER]))
             try:
@@ -82,8 +82,8 @@ class Replay:
             except WorkerError as error:
                 raise RunError(f"rows could not be copied from {some[0].folder.url}: {error.cause}") from None
             writer.commit(Generated(parts=[part]))
-            homes |= dict.fromkeys((candidate.group_id for candidate in some), part.file)
-        self._others = [Candidate(c.group_id, self._folder, homes[c.group_id]) for c in self._others]
+            file_of |= dict.fromkeys((candidate.group_id for candidate in some), part.file)
+        self._others = [Candidate(c.group_id, self._folder, file_of[c.group_id]) for c in self._others]
 
     def observe(self, groups: Sequence[Group]) -> None:
         """Fresh groups that have met their fate may be replayed from now on."""
@@ -155,7 +155,7 @@ def copy_groups(candidates: Sequence[Candidate], target: Folder, pins: Pins) -> 
         chat = Chat.load(str(model_folder(pins.model, pins.revision)))
         rows = [row if row["token_ids"] is not None else row | _tokens(chat, row) for row in table.to_pylist()]
         table = pa.Table.from_pylist(rows, tables.TRAJECTORIES)
-    file = tables.write(target, tables.place("trajectories/train", 0), table)
+    file = tables.write(target, tables.new_path("trajectories/train", 0), table)
     return Part(file=file, rows=len(table), replayed=True)
 
 

@@ -78,7 +78,7 @@ def write_ledger(folder: Folder, step: int, verdicts: Sequence[Verdict]) -> File
             for row in group.rows
             if not replayed or verdict.plans(row)
         ] or [common | {"fate": verdict.fate}]
-    return tables.write(folder, tables.place("ledger", step), pa.Table.from_pylist(entries, tables.LEDGER))
+    return tables.write(folder, tables.new_path("ledger", step), pa.Table.from_pylist(entries, tables.LEDGER))
 
 
 def episode_metrics(groups: Sequence[Group]) -> dict[str, float]:

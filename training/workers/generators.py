@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from dataflow.errors import WorkerError
 from dataflow.group import WorkerGroup
 from dataflow.placement import GENERATOR, Worker
-from rollout.worker import Batch, WorkerSetup, Written
+from rollout.worker import Batch, WorkerSetup, WrittenBatch
 from storage import tables
 from storage.errors import RunError
 from storage.writer import FencedError
@@ -78,12 +78,12 @@ class Generators:
                     self._site.held[self._role].add(worker)
                     tasks.create_task(self._join(worker))
 
-    async def roll(self, batch: Batch, alone: bool) -> Written:
+    async def roll(self, batch: Batch, alone: bool) -> WrittenBatch:
         """Sample, score and write `batch`. If `alone`, it shares its engine with no other such batch."""
         while True:
             member = await self._least_loaded()
             # A new name for each attempt, so a late write by a worker given up for dead is never the one committed.
-            batch = replace(batch, path=tables.place(f"trajectories/{batch.split}", batch.version))
+            batch = replace(batch, path=tables.new_path(f"trajectories/{batch.split}", batch.version))
             self._count(member, len(batch.draws))
             try:
                 async with member.turn if alone else nullcontext():

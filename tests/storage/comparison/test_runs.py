@@ -118,7 +118,9 @@ def stored(path, *rows):
     writer = Writer(folder, Record(command="import"))
     common = {"position": 0, "segment": 0, "min_version": 0, "prompt": "Hi", "prompt_tokens": 1}
     rows = [common | {"trajectory_id": f"{path}{n}"} | row for n, row in enumerate(rows)]
-    file = tables.write(folder, tables.place("trajectories/train", 0), pa.Table.from_pylist(rows, tables.TRAJECTORIES))
+    file = tables.write(
+        folder, tables.new_path("trajectories/train", 0), pa.Table.from_pylist(rows, tables.TRAJECTORIES)
+    )
     writer.commit(Generated(parts=[Part(file=file, rows=len(rows))]))
     return path
 
