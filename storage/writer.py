@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from storage import events, tensors
@@ -19,6 +20,11 @@ ATOMIC_STORES = {"s3", "gs", "abfs"}
 
 class FencedError(RunError):
     """A newer driver has taken the run over."""
+
+
+def new_directory(label: str) -> str:
+    """Where a run goes if the user has not said."""
+    return f"runs/{label}-{time.strftime('%Y%m%d-%H%M%S')}"
 
 
 def check_target(folder: Folder) -> events.Record | None:

@@ -16,7 +16,7 @@ import training
 from storage import tables
 from tests.runs import distance, table
 from training import cli
-from training.config.loading import known_keys
+from training.config.keys import known_keys
 from training.derived import reproducing
 from training.job import Job
 

@@ -13,14 +13,15 @@ from storage.dumps import recorder
 from storage.events import Record
 from storage.folder import Folder
 from storage.history import History, read_record
-from storage.writer import check_target
+from storage.writer import check_target, new_directory
 from training.checkpoints import Checkpointer
 from training.config.keys import Config
 from training.evaluation.evaluator import Evaluator, pending
+from training.inputs import Inputs
 from training.loop import Loop, Plans
 from training.monitoring import trackers
 from training.planning.planner import Planner
-from training.preflight import Inputs, new_directory
+from training.preflight import check_resume, read_inputs
 from training.session import Session, background
 from training.workers.cluster import FailurePolicy, RunCluster, open_run_cluster
 from training.workers.generators import Generators
@@ -39,9 +40,9 @@ def prepare(config: Config, client: Client | None = None, workers: Workers | Non
     """Raises InputError for whatever is wrong with `config`, and has then changed nothing."""
     folder = Folder(config.run.dir or new_directory("run"))
     before = check_target(folder)
-    inputs = Inputs.read(on_client(config, client), before.pins if before else None, draws=config.fresh_per_step > 0)
+    inputs = read_inputs(on_client(config, client), before.pins if before else None, draws=config.fresh_per_step > 0)
     if before:
-        inputs.check_resume(before, folder.url)
+        check_resume(inputs, before, folder.url)
     history = History(folder) if before else None
     driver = Driver(inputs, folder, before or Record(), Planner(inputs, folder, history), client, workers)
     if history:
@@ -65,7 +66,6 @@ class Driver:
         client: Client | None = None,
         workers: Workers | None = None,
     ) -> None:
-        trackers.check(inputs.config.track)
         self._inputs, self._identity, self._plans = inputs, identity, plans
         self._client, self._workers = client, workers or Workers()
         self.evaluates, self.done = inputs.evaluates and not inputs.config.eval.external, False

@@ -60,10 +60,10 @@ def test_easy_prompts_retire_some_are_tried_again_and_a_resume_keeps_the_set(tra
 
 def test_prompts_with_mixed_groups_are_favoured():
     from storage.groups import Group, Row
-    from training.config.loading import changed
+    from training.config.loading import config_from
     from training.planning.curriculum import Curriculum
 
-    curriculum = Curriculum(changed({}, ["model.name=m", "filter.favour_mixed=true"]), 100)
+    curriculum = Curriculum(config_from({}, ["model.name=m", "filter.favour_mixed=true"]), 100)
     for passes in (0, 4, 8):
         rows = [Row(None, n, "", str(n), 0.0, n < passes, [], None, "stop", 0, 1, 0.0) for n in range(8)]
         curriculum.observe([Group("g", 0, str(passes), "d", rows)], 1)

@@ -1,4 +1,7 @@
-"""Per-token losses. Every tensor here is flat over the sampled tokens of one micro-batch."""
+"""Per-token losses. Every tensor here is flat over the sampled tokens of one micro-batch.
+
+To add one, write a `Loss`, enter it in `LOSSES`, and add its name to `presets.LOSS_NAMES`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

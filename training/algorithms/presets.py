@@ -1,14 +1,13 @@
-"""Algorithms as presets over a few independent settings, and the advantages that they use."""
+"""Algorithms, as presets over a few independent settings."""
 
-import math
-from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from rollout.section import Section
 
 Average = Literal["tokens", "sequences", "fixed"]
 Importance = Literal["truncate", "mask", "none"]
-LOSSES = ("ppo", "gspo", "cispo", "sft")
+# The keys of `losses.LOSSES`, which the driver does not import, because that would load torch.
+LOSS_NAMES = ("ppo", "gspo", "cispo", "sft")
 
 _GRPO = {
     "advantage": "standardised",
@@ -48,32 +47,4 @@ class Objective(Section):
     @property
     def needs_advantage(self) -> bool:
         """Whether a row's gradient is exactly zero when its advantage is, so that the row can be skipped."""
-        return self.loss in LOSSES and not self.kl and not self.entropy_bonus
-
-
-def vary(rewards: Sequence[float]) -> bool:
-    """Whether `rewards` differ by more than float32's rounding, which standardising would blow up into a signal."""
-    return bool(rewards) and not math.isclose(min(rewards), max(rewards), rel_tol=2e-7, abs_tol=1e-12)
-
-
-def centred(rewards: Sequence[float]) -> list[float]:
-    mean = math.fsum(rewards) / len(rewards)
-    return [reward - mean for reward in rewards] if vary(rewards) else [0.0] * len(rewards)
-
-
-def standardised(rewards: Sequence[float]) -> list[float]:
-    deviations = centred(rewards)
-    spread = math.hypot(*deviations) / math.sqrt(max(1, len(rewards) - 1))
-    return [deviation / (spread + 1e-6) for deviation in deviations]
-
-
-def leave_one_out(rewards: Sequence[float]) -> list[float]:
-    return [deviation * len(rewards) / max(1, len(rewards) - 1) for deviation in centred(rewards)]
-
-
-ADVANTAGES: dict[str, Callable[[Sequence[float]], Sequence[float]]] = {
-    "standardised": standardised,
-    "centred": centred,
-    "leave_one_out": leave_one_out,
-    "one": lambda rewards: [1.0] * len(rewards),
-}
+        return self.loss in LOSS_NAMES and not self.kl and not self.entropy_bonus

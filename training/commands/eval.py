@@ -22,7 +22,8 @@ from storage.errors import InputError
 from storage.terminal import plain
 from training.commands.train import split_recipe
 from training.config.keys import Config
-from training.config.loading import changed, keys_of, load_config
+from training.config.loading import config_from, load_config
+from training.config.overrides import keys_of
 
 if TYPE_CHECKING:
     from storage.run import Run
@@ -49,16 +50,18 @@ def _prepare(args: argparse.Namespace) -> StandaloneEvaluation:
     from storage.folder import Folder
     from storage.history import History, read_record
     from storage.run import Run
+    from storage.writer import new_directory
     from training.evaluation.standalone import StandaloneEvaluation
-    from training.preflight import Inputs, new_directory, recorded_code
+    from training.preflight import read_inputs
+    from training.provenance import recorded_code
 
     recipe, *overrides = split_recipe(args.overrides)
     keys, source = keys_of(overrides), Folder(args.target)
     if not (args.watch or args.step is not None or read_record(source)):
         named = [f"model.name={json.dumps(args.target, ensure_ascii=False)}", "model.lora_rank=0", *overrides]
-        config = _as_in_training(load_config(recipe, *named) if recipe else changed({}, named))
+        config = _as_in_training(load_config(recipe, *named) if recipe else config_from({}, named))
         out = args.out or (config.run.dir if "run.dir" in keys else None)
-        return StandaloneEvaluation(Inputs.read(config, draws=False), Folder(out or new_directory("eval")))
+        return StandaloneEvaluation(read_inputs(config, draws=False), Folder(out or new_directory("eval")))
 
     history = History(source)
     if recipe or not history.record.pins or (args.watch and (args.out or args.step is not None)):
@@ -68,12 +71,12 @@ def _prepare(args: argparse.Namespace) -> StandaloneEvaluation:
     if not args.watch:
         model = Run(source.url).model_path(args.step)
         stored |= {"model": stored["model"] | {"name": model, "lora_rank": 0}, "track": {}}
-    config = changed(stored, overrides)
+    config = config_from(stored, overrides)
     recorded = recorded_code(history.origin, overrides)
     home = history.origin.working_directory
     if home and os.path.isdir(home) and not any(key.startswith("data.") for key in keys):
         config = _from(home, config)
-    inputs = Inputs.read(
+    inputs = read_inputs(
         config if args.watch else _held_out(config), history.record.pins, draws=False, recorded=recorded
     )
     return StandaloneEvaluation(inputs, folder, history if args.watch else None, source.url)

@@ -46,8 +46,7 @@ def run(args: argparse.Namespace) -> int:
     if config.cluster.address:
         raise InputError("cluster.address is set, and the job has a scheduler of its own: use `rollbook train`")
     from storage.folder import Folder, unique
-    from storage.writer import check_target
-    from training.preflight import new_directory
+    from storage.writer import check_target, new_directory
 
     folder = Folder(config.run.dir or f"{new_directory('run')}-{unique()}")
     check_target(folder)

@@ -3,9 +3,10 @@
 import math
 import os
 import shlex
-from typing import Annotated, Any, Literal, Self, TypeVar
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, field_validator, model_validator
 
 from dataflow.placement import Needs
 from rollout.agents.config import AgentConfig
@@ -15,7 +16,8 @@ from rollout.engines.config import EngineConfig
 from rollout.rewards.config import RewardConfig
 from rollout.section import Section
 from storage.errors import nearest
-from training.algorithms.presets import ADVANTAGES, LOSSES, PRESETS, Average, Importance, Objective
+from training.algorithms.advantages import ADVANTAGES
+from training.algorithms.presets import LOSS_NAMES, PRESETS, Average, Importance, Objective
 
 T = TypeVar("T")
 Listed = Annotated[list[T], BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given])]
@@ -109,7 +111,7 @@ class TrainConfig(Section):
     @field_validator("advantage", "loss")
     @classmethod
     def _known(cls, name: str | None, info: Any) -> str | None:
-        known = LOSSES if info.field_name == "loss" else tuple(ADVANTAGES)
+        known = LOSS_NAMES if info.field_name == "loss" else tuple(ADVANTAGES)
         if name is not None and name not in known and not is_code(name):
             raise ValueError(f"{name!r} is neither built in nor of the form my.py:name; {nearest(name, known)}")
         return name
@@ -264,6 +266,8 @@ class ClusterConfig(Section):
 
 
 class Config(Section):
+    """Every setting of a run, by section. It is frozen. Make one with `load_config`."""
+
     run: RunConfig = RunConfig()
     model: ModelConfig
     data: DataConfig = DataConfig()
@@ -334,3 +338,12 @@ class Config(Section):
         if isinstance(rollout, dict) and isinstance(reward, dict) and rollout.get("env"):
             return given | {"reward": {"functions": []} | reward}
         return given
+
+
+def known_keys(model: type[BaseModel] = Config, prefix: str = "") -> Iterator[str]:
+    """Every section and key, with dots."""
+    for name, field in model.model_fields.items():
+        yield prefix + name
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, BaseModel):
+                yield from known_keys(kind, f"{prefix}{name}.")

@@ -4,16 +4,17 @@ import difflib
 import glob
 import os
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from rollout.code import is_code
 from storage.errors import InputError, nearest
-from training.config.keys import Config
+from training.config.keys import Config, known_keys
+from training.config.overrides import Override, from_mapping, parse
 
 RECIPES = Path(__file__).parents[1] / "recipes"
 QUICK_START = "quickstart"
@@ -38,86 +39,43 @@ def load_config(recipe: Recipe = None, *overrides: str) -> Config:
         load_config("gsm8k", "train.lr=1e-6")
         load_config({"model": {"name": "my-model"}, "data.train": "prompts.jsonl"})
     """
-    changes = [_parse(override) for override in overrides]
+    changes = [parse(override) for override in overrides]
     if isinstance(recipe, Config):
         recipe = recipe.model_dump(exclude_unset=True)
     if recipe is None or isinstance(recipe, Mapping):
-        changes = [*_leaves(recipe or {}), *changes]
-        own = any(path[:2] in (["data", "train"], ["replay", "sources"]) for path, _ in changes)
-        tree = {} if own else _read(QUICK_START)
+        changes = [*from_mapping(recipe or {}), *changes]
+        has_data = any(change.path[:2] in (("data", "train"), ("replay", "sources")) for change in changes)
+        tree = {} if has_data else _read(QUICK_START)
     else:
         tree = _read(os.fspath(recipe))
-    return validate(tree, changes)
+    return _validate(tree, changes)
 
 
-def changed(config: Mapping[str, Any], overrides: Iterable[str]) -> Config:
-    """A run's stored config with `key=value` overrides. The cluster that it ran on does not carry over."""
-    kept = {section: values for section, values in config.items() if section != "cluster"}
-    return validate({}, [*_leaves(kept), *map(_parse, overrides)])
+def config_from(settings: Mapping[str, Any], overrides: Iterable[str]) -> Config:
+    """A config from `settings`, such as a run's stored ones, and `key=value` overrides. No recipe is involved.
+
+    The cluster that a run ran on does not carry over.
+    """
+    kept = {section: values for section, values in settings.items() if section != "cluster"}
+    return _validate({}, [*from_mapping(kept), *map(parse, overrides)])
 
 
-def keys_of(overrides: Iterable[str]) -> set[str]:
-    """The keys that `overrides` set, as section.key."""
-    return {".".join(_parse(override)[0][:2]) for override in overrides}
-
-
-def validate(tree: dict[str, Any], changes: Iterable[tuple[list[str], Any]]) -> Config:
-    typed = {}
-    for path, value in changes:
-        if isinstance(value, _Typed):
-            typed[tuple(path)], value = value.text, value.value
-        _put(tree, path, value)
+def _validate(tree: dict[str, Any], changes: Sequence[Override]) -> Config:
+    for change in changes:
+        change.apply(tree)
+    typed = {change.path: change.text for change in changes if change.text is not None}
     while True:
         try:
             return Config.model_validate(tree)
         except ValidationError as error:
             problems = error.errors()
         # `run.dir=2024` is a number to TOML, and means a folder.
-        mistyped = [key for key in typed if any(p["loc"] == key and p["type"] == "string_type" for p in problems)]
+        mistyped = [path for path in typed if any(p["loc"] == path and p["type"] == "string_type" for p in problems)]
         if not mistyped:
             problems.sort(key=lambda problem: problem["type"] != "extra_forbidden")
             raise InputError("\n".join(dict.fromkeys(map(_explain, problems[:5]))))
-        for key in mistyped:
-            _put(tree, list(key), typed.pop(key))
-
-
-class _Typed:
-    """An override's value, and how it was typed."""
-
-    def __init__(self, text: str) -> None:
-        self.text = text
-        try:
-            (self.value,) = tomllib.loads(f"value = {text}").values()
-        except (ValueError, RecursionError):
-            self.value = {"True": True, "False": False, "None": None, "null": None}.get(text, text)
-            # A shell takes the quotes out of ["a","b"].
-            if text.startswith("[") and text.endswith("]"):
-                self.value = [_Typed(item.strip()).value for item in text[1:-1].split(",")]
-
-
-def _parse(override: str) -> tuple[list[str], _Typed]:
-    key, equals, text = override.partition("=")
-    if not equals or not key.strip():
-        raise InputError(f"{override!r} should be key=value, as in train.lr=1e-6; a recipe goes first")
-    return key.strip().lstrip("-").split("."), _Typed(text)
-
-
-def _leaves(tree: Mapping[str, Any]) -> Iterator[tuple[list[str], Any]]:
-    """The keys of each section, whether nested or dotted."""
-    for key, value in tree.items():
-        value = value.model_dump(exclude_unset=True) if isinstance(value, BaseModel) else value
-        if "." not in key and isinstance(value, Mapping) and value:
-            yield from (([key, *inner.split(".")], item) for inner, item in value.items())
-        elif value != {}:
-            yield key.split("."), value
-
-
-def _put(tree: dict[str, Any], path: list[str], value: Any) -> None:
-    for name in path[:-1]:
-        # A copy, because the table may be the caller's.
-        tree[name] = dict(tree[name]) if isinstance(tree.get(name), dict) else {}
-        tree = tree[name]
-    tree[path[-1]] = value
+        for path in mistyped:
+            Override(path, typed.pop(path)).apply(tree)
 
 
 def _read(name: str) -> dict[str, Any]:
@@ -150,14 +108,6 @@ def _beside(folder: Path, value: Any, only_code: bool) -> Any:
         return value
     file = value.rpartition(":")[0] if is_code(value) else value
     return str(folder / value) if glob.glob(file, root_dir=folder, recursive=True) else value
-
-
-def known_keys(model: type[BaseModel] = Config, prefix: str = "") -> Iterator[str]:
-    for name, field in model.model_fields.items():
-        yield prefix + name
-        for kind in (field.annotation, *get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, BaseModel):
-                yield from known_keys(kind, f"{prefix}{name}.")
 
 
 def _explain(problem: ErrorDetails) -> str:

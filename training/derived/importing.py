@@ -25,10 +25,10 @@ from storage.events import Generated, Part, Record
 from storage.folder import Folder
 from storage.groups import Group, group_id, summarise
 from storage.writer import Writer
-from training.algorithms.presets import vary
+from training.algorithms.advantages import centred, has_signal
 from training.config.credentials import redacted
 from training.derived.new_run import TextVerdict, check_out, commit_evaluation, commit_step, new_run
-from training.preflight import origin
+from training.provenance import origin
 
 Row = dict[str, Any]
 _NEEDED = {"verl": ("input", "output", "score", "step"), "trl": ("prompt", "completion", "step")}
@@ -193,13 +193,14 @@ def _write(writer: Writer, lines: list[_Line], first: int, pass_threshold: float
 
 def _fate(group: Group) -> str:
     rewards = list(group.rewards().values())
-    return "failed" if not rewards else "trained" if vary(rewards) else "no_signal"
+    return "failed" if not rewards else "trained" if has_signal(centred(rewards)) else "no_signal"
 
 
 def _follows(group: Group, advantages: dict[str, float]) -> bool:
     """Whether the dump's advantages, if it has any, are a rising straight line through the group's rewards."""
     known = {episode: reward for episode, reward in group.rewards().items() if episode in advantages}
     rewards, given = list(known.values()), [round(advantages[episode], 4) for episode in known]
-    if vary(rewards) and vary(given):
+    ours, theirs = has_signal(centred(rewards)), has_signal(centred(given))
+    if ours and theirs:
         return math.isclose(statistics.correlation(rewards, given), 1, abs_tol=1e-3)
-    return vary(rewards) == vary(given)
+    return ours == theirs

@@ -10,11 +10,10 @@ from storage.events import Ended, Evaluation, Metric, Part, Planned, Record, Tra
 from storage.folder import Folder
 from storage.groups import Group, Row
 from storage.history import Evaluations
+from storage.ledger import Verdict, write_ledger
 from storage.plan import Plan
 from storage.writer import Writer, check_new
-from training.evaluation.evaluator import scores
-from training.planning.selection import Verdict
-from training.planning.updates import step_metrics, write_ledger
+from training.metrics import as_metrics, evaluation_metrics, plan_metrics
 
 _NEED_TOKENS = ("length_", "truncated_", "generated_", "staleness_", "score_")
 
@@ -54,7 +53,7 @@ def _measured(writer: Writer, metrics: Sequence[Metric]) -> list[Metric]:
 def commit_step(writer: Writer, step: int, verdicts: list[Verdict], kept: Sequence[Metric] = (), **plan: Any) -> None:
     """Record the ledger and metrics of a step that trains nothing. `kept` adds numbers that the verdicts lack."""
     folder = writer.folder
-    found = [*kept, *_measured(writer, step_metrics(step, verdicts, {}))]
+    found = [*kept, *_measured(writer, plan_metrics(step, verdicts, {}))]
     metrics = list({(metric.dataset, metric.name): metric for metric in found}.values())
     empty = Plan(step=step, lr=0, settings={}, files=[], updates=[]).write(folder)
     writer.commit(Planned(step=step, plan=empty, ledger=write_ledger(folder, step, verdicts), **plan))
@@ -70,7 +69,7 @@ def commit_evaluation(
     for group in groups:
         sets.setdefault(group.dataset, []).append(group)
     samples = max((len(group.episodes()) + len(group.missing) for group in groups), default=1)
-    found = [Metric(name, *pair) for name, own in sets.items() for pair in scores(own, samples).items()]
+    found = [metric for name, own in sets.items() for metric in as_metrics(evaluation_metrics(own, samples), name)]
     metrics = [*_measured(writer, found), *kept]
     files = [tables.write_metrics(writer.folder, "evals", step, metrics)]
     result = Evaluation(step=step, state="done", metrics=metrics, parts=parts, files=files)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -20,11 +21,14 @@ from storage.history import History
 from storage.plan import Plan, PlannedRow
 from storage.writer import Writer, check_new
 from training.algorithms.presets import PRESETS
-from training.config.loading import changed, keys_of
+from training.config.loading import config_from
+from training.config.overrides import keys_of
 from training.driver import Driver, on_client
+from training.inputs import Inputs
+from training.planning.assembly import split_updates
 from training.planning.selection import Selection
-from training.planning.updates import split_updates
-from training.preflight import Inputs, recorded_code
+from training.preflight import read_inputs
+from training.provenance import recorded_code
 from training.workers.cluster import RunCluster
 from training.workers.generators import Generators
 
@@ -47,16 +51,16 @@ def prepare(source: str, out: str, overrides: Sequence[str], client: Client | No
         "run": history.origin.config["run"] | {"dir": folder.url},
     }
     stored["model"] = stored["model"] | {"name": pins.model}
-    config = changed(stored, [f"run.steps={history.step}", f"train.workers={max(ranks)}", *overrides])
+    config = config_from(stored, [f"run.steps={history.step}", f"train.workers={max(ranks)}", *overrides])
     if config.run.steps > history.step:
         raise InputError(f"run.steps: {history.folder.url} has only {history.step} steps")
     recorded = recorded_code(history.origin, overrides)
-    inputs = Inputs.read(on_client(config, client), pins, draws=False, evaluates=evaluates, recorded=recorded)
+    inputs = read_inputs(on_client(config, client), pins, draws=False, evaluates=evaluates, recorded=recorded)
     if inputs.pins.tokenizer != pins.tokenizer:
         raise InputError(f"model.name: {inputs.pins.model} has another tokenizer than the run's rows")
     if inputs.pins.weights != pins.weights and "model.name" not in keys:
         raise InputError(f"{pins.model} no longer has the weights that the run began with: name them in model.name")
-    inputs.pins = inputs.pins.model_copy(update={"data": pins.data})
+    inputs = replace(inputs, pins=inputs.pins.model_copy(update={"data": pins.data}))
     identity = Record(command="reproduce", source=history.folder.url)
     return Driver(inputs, folder, identity, CopiedPlans(history, inputs, keys), client)
 
@@ -69,7 +73,7 @@ class CopiedPlans:
         self._keys = {key.removeprefix("train.") for key in keys if key.startswith("train.")}
         if "algorithm" in self._keys:
             self._keys |= PRESETS[self._config.train.algorithm].keys()
-        self._selection = Selection(self._config, inputs.advantage())
+        self._selection = Selection(self._config.train.objective.advantage, inputs.code, self._config.filter.groups)
 
     async def begin(
         self,

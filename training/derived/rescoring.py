@@ -29,14 +29,14 @@ from storage.events import Generated, Part, Record
 from storage.folder import File, Folder
 from storage.groups import Group, read_groups
 from storage.history import RECORD, History
+from storage.ledger import Verdict
 from storage.writer import Writer
-from training.algorithms.presets import ADVANTAGES
 from training.config.credentials import redacted
 from training.config.keys import ClusterConfig, Config
-from training.config.loading import changed
+from training.config.loading import config_from
 from training.derived.new_run import TextVerdict, check_out, commit_evaluation, commit_step, new_run
-from training.planning.selection import Selection, Verdict
-from training.preflight import origin
+from training.planning.selection import Selection
+from training.provenance import origin
 from training.workers.connecting import open_cluster, wait_for_workers
 
 Row = dict[str, Any]
@@ -177,9 +177,8 @@ def rescore(run: str, out: str, functions: Sequence[str], overrides: Sequence[st
     # An imported run has no model, and its groups are judged by the default algorithm.
     base = {key: stored[key] for key in stored if key not in ("cluster", "import")} | {"run.dir": target.url}
     base |= {"reward.functions": list(functions), "reward.weights": None} | ({} if pins else {"model.name": "unknown"})
-    config, code = changed(base, overrides), Code.read(functions)
-    advantage = config.train.objective.advantage
-    selection = Selection(config, ADVANTAGES.get(advantage) or Code(source.origin.code).load(advantage))
+    config, code = config_from(base, overrides), Code.read(functions)
+    selection = Selection(config.train.objective.advantage, Code(source.origin.code), config.filter.groups)
     parts = source.parts + [part for result in source.evaluations.done.values() for part in result.parts]
     if not any(part.rows for part in parts):
         raise InputError(f"{source.folder.url} holds no rollouts")

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import statistics
 import tempfile
 from collections import deque
 from collections.abc import Sequence
@@ -21,10 +20,9 @@ from storage.history import Evaluations, History
 from storage.models import model_folder
 from storage.writer import FencedError
 from training.evaluation import harness
+from training.inputs import Inputs
+from training.metrics import as_metrics, evaluation_metrics
 from training.monitoring.progress import SAMPLE_ROWS, Evaluated, Progress
-from training.planning.selection import mean
-from training.planning.updates import episode_metrics
-from training.preflight import Inputs
 from training.workers.generators import Generators
 
 
@@ -139,8 +137,8 @@ class Evaluator:
             errors = [error for group in groups for error in group.errors()]
             if errors and not any(group.rewards() for group in groups):
                 raise _UnscoredError(f"no episode of {name} could be scored. The last error:\n{errors[-1]}")
-            numbers = scores(groups, config.samples) | {"skipped_prompts": len(prompts) - len(groups)}
-            metrics += [Metric(name, key, value) for key, value in numbers.items()]
+            numbers = evaluation_metrics(groups, config.samples) | {"skipped_prompts": len(prompts) - len(groups)}
+            metrics += as_metrics(numbers, name)
         return metrics
 
     async def _command(self, step: int, saved: Saved | None) -> list[Metric]:
@@ -164,21 +162,3 @@ class Evaluator:
             finally:
                 if not folder.is_local and log.exists():
                     folder.share(log, f"{name}.log")
-
-
-def scores(groups: Sequence[Group], samples: int) -> dict[str, float]:
-    """Means over prompts, with their standard errors. pass@k is the unbiased estimate from each group."""
-    outcomes = [[row.passed for row in group.episodes() if row.reward is not None] for group in groups]
-    by_prompt = {"reward_mean": [mean(list(group.rewards().values())) for group in groups if group.rewards()]}
-    for k in sorted({2**n for n in range(samples.bit_length())} | {samples}):
-        by_prompt[f"pass_at_{k}"] = [
-            1 - math.comb(len(seen) - seen.count(True), min(k, len(seen))) / math.comb(len(seen), min(k, len(seen)))
-            for seen in outcomes
-            if seen
-        ]
-    numbers: dict[str, float] = {}
-    for name, values in by_prompt.items():
-        error = statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else math.nan
-        numbers |= {name: mean(values), f"{name.removesuffix('_mean')}_stderr": error}
-    varied = [len(set(group.rewards().values())) > 1 for group in groups]
-    return episode_metrics(groups) | numbers | {"prompts": len(groups), "no_signal_fraction": 1 - mean(varied)}

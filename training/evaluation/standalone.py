@@ -12,8 +12,8 @@ from storage.folder import Folder
 from storage.history import History
 from storage.writer import check_new
 from training.evaluation.evaluator import Evaluator, pending
+from training.inputs import Inputs
 from training.monitoring import trackers
-from training.preflight import Inputs
 from training.session import Session, background
 from training.workers.cluster import FailurePolicy, open_run_cluster
 from training.workers.generators import Generators
@@ -31,7 +31,6 @@ class StandaloneEvaluation:
             raise InputError("there is nothing to evaluate on: set data.eval to a file of prompts")
         if watched is None:
             check_new(folder)
-        trackers.check(inputs.config.track)
         self._inputs, self._watched, self._source = inputs, watched, source
         self.session = Session(folder, 0)
 

@@ -17,9 +17,9 @@ from storage.folder import Folder, unique
 from storage.views.overview import clip
 from training.config.credentials import redacted
 from training.config.keys import Config, TrackConfig
+from training.extras import require
 from training.monitoring.progress import Evaluated, Progress, StepDone
 from training.monitoring.tracker_process import CLIENTS, COLUMNS
-from training.preflight import require
 
 CALL_SECONDS = 120.0
 CLOSE_SECONDS = 30.0

@@ -13,11 +13,12 @@ from storage.errors import RunError
 from storage.events import Generated
 from storage.groups import Group, read_groups
 from storage.history import History
+from storage.ledger import Verdict
 from storage.writer import Writer
+from training.inputs import Inputs
 from training.monitoring.progress import Progress
 from training.planning.curriculum import Curriculum
-from training.planning.selection import Selection, Verdict
-from training.preflight import Inputs
+from training.planning.selection import Selection
 from training.workers.generators import Generators
 
 BROKEN_STEPS = 3

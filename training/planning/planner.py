@@ -5,14 +5,15 @@ import asyncio
 from storage.events import Planned
 from storage.folder import Folder
 from storage.history import History
+from storage.ledger import write_ledger
 from storage.plan import Plan
 from storage.writer import Writer
+from training.inputs import Inputs
+from training.planning.assembly import make_plan
 from training.planning.curriculum import Curriculum
 from training.planning.feed import Feed, Taken
 from training.planning.replay import Replay
 from training.planning.selection import Selection
-from training.planning.updates import make_plan, write_ledger
-from training.preflight import Inputs
 from training.workers.cluster import RunCluster
 from training.workers.generators import Generators
 
@@ -21,7 +22,7 @@ class Planner:
     def __init__(self, inputs: Inputs, folder: Folder, history: History | None) -> None:
         """Checks the queries and the other runs that the config names. `history` is that of a run to resume."""
         self._inputs, self._folder, config = inputs, folder, inputs.config
-        self._selection = Selection(config, inputs.advantage())
+        self._selection = Selection(config.train.objective.advantage, inputs.code, config.filter.groups)
         self._curriculum = Curriculum(config, len(inputs.prompts)) if inputs.prompts else None
         self._replay = Replay(inputs, self._selection, folder) if config.replayed_per_step else None
         if self._replay and not inputs.prompts:

@@ -20,11 +20,12 @@ from storage.events import Generated, Part, Pins
 from storage.folder import File, Folder
 from storage.groups import COLUMNS, Group, read_groups, summarise
 from storage.history import History
+from storage.ledger import Verdict
 from storage.models import model_folder
 from storage.query import Query
 from storage.writer import Writer
-from training.planning.selection import Selection, Verdict
-from training.preflight import Inputs
+from training.inputs import Inputs
+from training.planning.selection import Selection
 from training.workers.cluster import RunCluster
 
 GROUPS_A_FILE = 256

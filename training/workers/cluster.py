@@ -1,13 +1,9 @@
 """The cluster of one run: which workers it has, what they may be used for, and what happens when they fail."""
 
 import asyncio
-import hashlib
-import importlib.metadata
-import importlib.util
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, suppress
-from pathlib import Path
 from typing import TypeVar
 
 from distributed import Client
@@ -22,6 +18,7 @@ from storage.events import Event, Incident
 from storage.folder import Folder, unique
 from training.config.keys import ClusterConfig
 from training.monitoring.progress import Progress
+from training.provenance import source_version
 from training.workers.connecting import open_cluster, wait_for_workers
 
 T = TypeVar("T")
@@ -173,12 +170,12 @@ async def _vet_all(cluster: Cluster, workers: Sequence[Worker], folder: Folder) 
 
 async def _vet(cluster: Cluster, worker: Worker, folder: Folder, path: str) -> None:
     try:
-        theirs = await asyncio.wrap_future(cluster.apply(worker, "check", version))
+        theirs = await asyncio.wrap_future(cluster.apply(worker, "check", source_version))
     except WorkerLostError:
         raise
     except WorkerError as error:
         theirs = f"none that works ({error.cause})"
-    if theirs != (ours := version()):
+    if theirs != (ours := source_version()):
         raise InputError(f"worker {worker} has another Rollbook: {theirs}, where the driver has {ours}")
     try:
         cause = await asyncio.wrap_future(cluster.apply(worker, "check", _unreachable, folder.url, path))
@@ -190,17 +187,3 @@ async def _vet(cluster: Cluster, worker: Worker, folder: Folder, path: str) -> N
 
 def _unreachable(url: str, path: str) -> str | None:
     return "it sees another folder, or none; use a shared one or a bucket" if Folder(url).get(path) is None else None
-
-
-def version() -> str:
-    """The release, and a hash of the source, since installs from git share a release number."""
-    digest = hashlib.sha256()
-    for package in ("storage", "dataflow", "rollout", "training"):
-        spec = importlib.util.find_spec(package)
-        for path in sorted(Path(spec.origin).parent.rglob("*.py")) if spec and spec.origin else ():
-            digest.update(path.read_bytes())
-    try:
-        release = importlib.metadata.version("rollbook")
-    except importlib.metadata.PackageNotFoundError:
-        release = "source"
-    return f"{release}+{digest.hexdigest()[:8]}"

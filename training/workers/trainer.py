@@ -13,7 +13,7 @@ from storage.events import Execution, Planned, Saved
 from storage.folder import File, unique
 from storage.history import History
 from storage.writer import SCRATCH, Writer
-from training.preflight import Inputs
+from training.inputs import Inputs
 from training.trainer.messages import MICRO_BATCH_TOKENS, PolicySetup, Result
 from training.workers.cluster import FailurePolicy, RunCluster, out_of_memory
 

@@ -7,11 +7,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import storage
+from rollout.code import Code
 from storage.groups import Group, Row
 from tests import tiny
 from tests.runs import TASK, distance, table, weights
-from training.algorithms.presets import ADVANTAGES, PRESETS
-from training.config.loading import changed
+from training.config.loading import config_from
 from training.planning.selection import Selection
 
 
@@ -19,8 +19,8 @@ def judge(rewards, algorithm="grpo"):
     rows = [
         Row(None, n, str(n), str(n), reward, False, [], None, "stop", 0, 1, 0.0) for n, reward in enumerate(rewards)
     ]
-    config = changed({}, ["model.name=m", f"train.algorithm={algorithm}"])
-    return Selection(config, ADVANTAGES[PRESETS[algorithm]["advantage"]]).judge(Group("g", 0, "p", "d", rows))
+    config = config_from({}, ["model.name=m", f"train.algorithm={algorithm}"])
+    return Selection(config.train.objective.advantage, Code(), None).judge(Group("g", 0, "p", "d", rows))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import storage
 from storage.groups import Group, Row
 from tests.runs import TASK, distance, history, table, uncommitted, until
 from training.cli import execute
-from training.evaluation.evaluator import scores
+from training.metrics import evaluation_metrics
 from training.monitoring.progress import Evaluated
 
 HELD_OUT = f"data.eval={TASK}:held_out"
@@ -38,7 +38,7 @@ def test_pass_at_k_is_the_unbiased_estimate():
             [Row(None, n, "", str(n), float(n < passes), n < passes, [], None, "stop", 0, 1, 0.0) for n in range(4)],
         )
 
-    numbers = scores([group(1), group(2), group(0)], 4)
+    numbers = evaluation_metrics([group(1), group(2), group(0)], 4)
     assert [numbers[f"pass_at_{k}"] for k in (1, 2, 4)] == pytest.approx([1 / 4, (1 / 2 + 5 / 6) / 3, 2 / 3])
     assert numbers["pass_at_1_stderr"] == numbers["reward_stderr"] == pytest.approx(0.25 / 3**0.5)
 

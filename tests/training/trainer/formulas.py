@@ -7,8 +7,8 @@ import torch
 from storage import tables
 from storage.plan import Plan, PlannedRow
 from tests import tiny
-from training.config.loading import changed
-from training.planning.updates import split_updates
+from training.config.loading import config_from
+from training.planning.assembly import split_updates
 
 TEMPERATURE = 0.6
 ADVANTAGES = [1.5, -0.5, 0.0, -1.0, 0.7, -0.3, 0.9, -1.2]
@@ -68,8 +68,8 @@ def reference_loss(
 
 
 def write_plan(folder, rows, advantages, overrides, step=1):
-    config = changed({}, ["model.name=any", "train.lr=3e-3", *overrides])
-    file = tables.write(folder, tables.place("rows", 0), pa.Table.from_pylist(rows, tables.TRAJECTORIES))
+    config = config_from({}, ["model.name=any", "train.lr=3e-3", *overrides])
+    file = tables.write(folder, tables.new_path("rows", 0), pa.Table.from_pylist(rows, tables.TRAJECTORIES))
     planned = [
         PlannedRow(0, n, str(n), "", "", a, int(sum(r["loss_mask"]))) for n, (r, a) in enumerate(zip(rows, advantages))
     ]

@@ -1,0 +1,67 @@
+"""What a run is given, once `training.preflight` has read and checked it."""
+
+from dataclasses import dataclass
+
+from rollout.agents.episodes import Episodes
+from rollout.chat.template import Chat
+from rollout.code import Code
+from rollout.data.prompts import Prompts
+from rollout.records import Prompt
+from rollout.worker import WorkerSetup
+from storage.dumps.recorder import IN_RUN
+from storage.errors import InputError
+from storage.events import Pins, Record
+from storage.folder import Folder
+from training.config.keys import Config
+from training.provenance import origin
+
+
+@dataclass
+class Inputs:
+    """Owns a run's config and all that it names: the user's code, the model's identity, the tokenizer and prompts."""
+
+    config: Config
+    code: Code
+    pins: Pins
+    chat_template: str | None
+    chat: Chat
+    episodes: Episodes
+    prompts: Prompts | None
+    """None if the run draws no prompts for training."""
+    eval_sets: dict[str, Prompts]
+    evaluates: bool
+    """Whether there is anything to evaluate with: held-out prompts, or a command."""
+
+    def fits(self, prompt: Prompt) -> bool:
+        """Whether `prompt` is short enough to be played."""
+        try:
+            tokens = self.episodes.prompt_tokens(prompt)
+        except InputError as error:
+            raise InputError(f"{prompt.dataset}, at the prompt {prompt.messages!r:.200}: {error}") from None
+        return tokens <= self.config.data.max_prompt_tokens and tokens < self.chat.context_length
+
+    def worker_setup(self, folder: Folder) -> WorkerSetup:
+        """What the generators of the run in `folder` are built from."""
+        config = self.config
+        return WorkerSetup(
+            model=self.pins.model,
+            revision=self.pins.revision,
+            dtype=config.model.dtype,
+            lora_rank=config.model.lora_rank,
+            chat_template=self.chat_template,
+            chat_template_args=config.data.chat_template_args,
+            engine=config.rollout,
+            agent=config.rollout,
+            reward=config.scoring,
+            code=self.code,
+            seed=config.run.seed,
+            max_new_tokens=config.rollout.max_new_tokens,
+            steps=config.run.steps,
+            dumps=f"{folder.url}/{IN_RUN}" if config.track.tensors.enabled else None,
+            verbose_dumps=config.track.tensors.verbose,
+        )
+
+    def record(self, identity: Record) -> Record:
+        """`identity`, a run's id and provenance, with this driver's settings and software."""
+        found = origin(self.config.model_dump(mode="json"), self.code)
+        return identity.model_copy(update=dict(found) | {"pins": self.pins})

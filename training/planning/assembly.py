@@ -1,0 +1,55 @@
+"""Assembles a step's plan from the verdicts on its groups."""
+
+from collections.abc import Mapping, Sequence
+
+from storage.folder import File
+from storage.ledger import Verdict
+from storage.plan import Plan, PlannedRow, Update
+from training.config.keys import Config
+from training.metrics import plan_metrics
+
+
+def make_plan(
+    step: int, config: Config, code: Mapping[str, str], verdicts: Sequence[Verdict], counts: Mapping[str, float]
+) -> Plan:
+    """`code` is the text of the user's files, by path. `counts` are added to the plan's metrics."""
+    files: dict[File, int] = {}
+    rows = [
+        PlannedRow(
+            file=files.setdefault(row.file, len(files)),
+            row=row.index,
+            trajectory_id=row.trajectory_id,
+            episode_id=row.episode_id,
+            group_id=verdict.group.id,
+            advantage=verdict.advantages[row.episode_id],
+            tokens=row.completion_tokens or 0,
+        )
+        for verdict in verdicts
+        for row in verdict.group.rows
+        if verdict.in_plan(row)
+    ]
+    objective, lr = config.train.objective, config.train.lr_at(step, config.run.steps)
+    loss_file = objective.loss.rpartition(":")[0]
+    return Plan(
+        step=step,
+        lr=lr,
+        settings=objective.model_dump(),
+        code={loss_file: code[loss_file]} if loss_file else {},
+        files=list(files),
+        updates=split_updates(rows, config),
+        metrics=plan_metrics(step, verdicts, {**counts, "lr": lr}),
+    )
+
+
+def split_updates(rows: Sequence[PlannedRow], config: Config) -> list[Update]:
+    """Rows with no advantage are in the denominator too, though the trainer may skip them."""
+    count, updates = min(config.train.updates, len(rows)), []
+    for number in range(count):
+        own = list(rows[len(rows) * number // count : len(rows) * (number + 1) // count])
+        denominators = {
+            "tokens": sum(row.tokens for row in own),
+            "sequences": len(own),
+            "fixed": len(own) * config.rollout.max_new_tokens,
+        }
+        updates.append(Update(rows=own, denominator=denominators[config.train.objective.average]))
+    return updates

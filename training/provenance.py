@@ -1,0 +1,73 @@
+"""What a run records about where it came from: its settings, software and starting weights."""
+
+import hashlib
+import importlib.metadata
+import importlib.util
+import os
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from rollout.code import Code
+from storage.events import Origin
+from training.config.credentials import redacted
+
+PACKAGES = ("rollbook", "torch", "transformers", "tokenizers", "dask", "pyarrow", "zarr", "numpy", "vllm", "peft")
+
+
+def origin(config: dict[str, object], code: Code) -> Origin:
+    """`config` and `code`, with the packages, working directory and git commit of this process."""
+    packages = {}
+    for name in PACKAGES:
+        try:
+            packages[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    commit, changes = _git("rev-parse", "HEAD"), _git("status", "--porcelain", "--untracked-files=no")
+    dirty = None if commit is None or changes is None else bool(changes)
+    return Origin(
+        config=redacted(config),
+        code=code.files,
+        packages=packages,
+        working_directory=os.getcwd(),
+        git_commit=commit,
+        git_dirty=dirty,
+    )
+
+
+def recorded_code(stored: Origin, overrides: Sequence[str]) -> dict[str, str]:
+    """A run's own copies of the user's files, but for those that `overrides` name, which are read afresh."""
+    return {path: text for path, text in stored.code.items() if path not in " ".join(overrides)}
+
+
+def weights_fingerprint(folder: Path) -> str:
+    """A hash of 1,024 evenly spaced kilobytes of each weights file. Reading all of a large model would take minutes."""
+    digest = hashlib.sha256()
+    for path in sorted(folder.glob("model*.safetensors")):
+        size = path.stat().st_size
+        with path.open("rb", buffering=0) as stream:
+            for start in range(0, size, max(1024, size // 1024)):
+                digest.update(os.pread(stream.fileno(), 1024, start))
+    return digest.hexdigest()[:32]
+
+
+def source_version() -> str:
+    """The release, and a hash of the source, since installs from git share a release number."""
+    digest = hashlib.sha256()
+    for package in ("storage", "dataflow", "rollout", "training"):
+        spec = importlib.util.find_spec(package)
+        for path in sorted(Path(spec.origin).parent.rglob("*.py")) if spec and spec.origin else ():
+            digest.update(path.read_bytes())
+    try:
+        release = importlib.metadata.version("rollbook")
+    except importlib.metadata.PackageNotFoundError:
+        release = "source"
+    return f"{release}+{digest.hexdigest()[:8]}"
+
+
+def _git(*arguments: str) -> str | None:
+    try:
+        done = subprocess.run(["git", *arguments], capture_output=True, timeout=10, check=True, errors="replace")
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.strip()
