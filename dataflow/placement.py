@@ -1,12 +1,33 @@
 """Which worker takes which role. Pure decisions about records of workers."""
 
+import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
 
 from dataflow.errors import ClusterError
 
-GENERATOR, TRAINER, EVALUATOR = ROLES = ("generator", "trainer", "evaluator")
+GENERATOR, TRAINER, EVALUATOR = "generator", "trainer", "evaluator"
+
+
+@dataclass(frozen=True)
+class Role:
+    """What placement has to know about a kind of work."""
+
+    noun: str
+    """What a message calls one of its workers."""
+    has_engine: bool
+    """Whether each of its workers spans `Needs.gpus_per_engine` GPUs. Otherwise it takes one."""
+
+
+ROLES = {
+    GENERATOR: Role("generator", has_engine=True),
+    TRAINER: Role("trainer rank", has_engine=False),
+    EVALUATOR: Role("evaluator", has_engine=True),
+}
+MAIN_ROLES = (GENERATOR, TRAINER)
+"""These two may take turns on a worker. Any other is a side role: it gets workers of its own, and they get the rest."""
 
 
 @dataclass(frozen=True)
@@ -40,86 +61,123 @@ class Worker(Spec):
 
 @dataclass(frozen=True)
 class Needs:
-    """How many workers each role wants. None leaves it to the layout."""
+    """What a run asks of a cluster."""
 
-    generators: int | None = None
-    trainers: int | None = None
-    evaluators: int | None = 0
-    gpus_per_generator: int = 1
+    counts: Mapping[str, int | None]
+    """How many workers each role wants. A role that is left out wants none.
+
+    None leaves it to the layout. A main role then gets about half the devices, and a side role one that is to spare.
+    """
+    gpus_per_engine: int = 1
     overlap: bool | None = None
     """Whether generating and training must run at the same time. None means wherever they have their own devices."""
 
+    def count(self, role: str) -> int | None:
+        return self.counts.get(role, 0)
+
+    def width(self, role: str) -> int:
+        """How many GPUs a worker of `role` takes."""
+        return self.gpus_per_engine if ROLES[role].has_engine else 1
+
     def __str__(self) -> str:
-        counts = {"generator": self.generators, "trainer rank": self.trainers, "evaluator": self.evaluators}
-        asked = ", ".join(f"{'at least 1' if n is None else n} {role}(s)" for role, n in counts.items() if n != 0)
-        wide = f", {self.gpus_per_generator} GPUs to a generator" if self.gpus_per_generator > 1 else ""
-        return asked.replace(", at least 1 evaluator(s)", "") + wide + (", not sharing" if self.overlap else "")
+        parts = []
+        for name, role in ROLES.items():
+            if count := self.count(name):
+                parts.append(f"{count} {role.noun}(s)")
+            elif count is None and name in MAIN_ROLES:
+                parts.append(f"at least 1 {role.noun}(s)")
+        wide = f", {self.gpus_per_engine} GPUs to a generator" if self.gpus_per_engine > 1 else ""
+        return ", ".join(parts) + wide + (", not sharing" if self.overlap else "")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Layout:
-    roles: dict[str, list[Worker]] = field(default_factory=dict)
+    """The workers that each role began with. It has an entry for every role."""
+
+    roles: dict[str, list[Worker]]
     overlap: bool = False
+    """Whether generating and training run at the same time."""
+
+    def takes_turns(self, role: str) -> bool:
+        """Whether `role` has a worker that is also a trainer rank."""
+        return not set(self.roles[role]).isdisjoint(self.roles[TRAINER])
 
     @property
     def shared(self) -> bool:
         """Whether a generator and a trainer rank live on one worker."""
-        return bool(set(self.roles[GENERATOR]) & set(self.roles[TRAINER]))
+        return self.takes_turns(GENERATOR)
 
     def threads(self, role: str, worker: Worker) -> int:
         """The cores of the worker's machine, divided among those that work there at the same time."""
-        together = ROLES if self.overlap else (role,)
+        together = list(self.roles) if self.overlap else [role]
         busy = sum(other.host == worker.host for name in together for other in self.roles[name])
         return max(1, worker.cores // max(1, busy))
 
     def __str__(self) -> str:
-        parts = []
-        for role, workers in self.roles.items():
-            if workers:
-                where = Counter(f"{w.host} GPU {'+'.join(gpu[:12] for gpu in w.gpus)}" for w in workers if w.gpus)
-                where += Counter(f"{w.host} CPU" for w in workers if not w.gpus)
-                hosts = len({w.host for w in workers})
-                places = ", ".join(where) if len(where) <= 4 else f"{len(where)} devices of {hosts} machine(s)"
-                parts.append(f"{len(workers)} {role}{'s' * (len(workers) > 1)} on {places}")
-        both = self.roles[GENERATOR] and self.roles[TRAINER]
-        return "; ".join(parts) + ("" if not both else "; overlapping" if self.overlap else "; taking turns")
+        parts = [
+            f"{len(workers)} {role}{'s' * (len(workers) > 1)} on {_devices(workers)}"
+            for role, workers in self.roles.items()
+            if workers
+        ]
+        if all(self.roles[role] for role in MAIN_ROLES):
+            parts.append("overlapping" if self.overlap else "taking turns")
+        return "; ".join(parts)
 
 
-def _counts(needs: Needs, slots: int, cost: int = 1) -> tuple[int, int, int]:
-    """Split `slots` among generators, trainer ranks and evaluators. A generator or evaluator takes `cost` of them."""
-    generators, trainers, evaluators = needs.generators, needs.trainers, needs.evaluators
-    if evaluators is None:
-        spare = slots - (cost if generators is None else generators * cost) - (1 if trainers is None else trainers)
-        chosen = generators is not None and trainers is not None
-        evaluators = int(spare >= cost and (chosen or slots >= 8 * cost))
-    slots -= evaluators * cost
-    if trainers is None:
+def _devices(workers: Sequence[Worker]) -> str:
+    gpus = [f"{w.host} GPU {'+'.join(gpu[:12] for gpu in w.gpus)}" for w in workers if w.gpus]
+    names = dict.fromkeys(gpus + [f"{w.host} CPU" for w in workers if not w.gpus])
+    if len(names) <= 4:
+        return ", ".join(names)
+    return f"{len(names)} devices of {len({worker.host for worker in workers})} machine(s)"
+
+
+def _side_roles() -> list[str]:
+    return [role for role in ROLES if role not in MAIN_ROLES]
+
+
+def _divide(needs: Needs, devices: int) -> dict[str, int]:
+    """How many workers each role gets of `devices`. That may be more than fit, which is for the caller to find."""
+    counts = {role: count for role in ROLES if (count := needs.count(role)) is not None}
+
+    def left() -> int:
+        return devices - sum(count * needs.width(role) for role, count in counts.items())
+
+    undecided = [role for role in MAIN_ROLES if role not in counts]
+    for role in _side_roles():
+        if role not in counts:
+            spare = left() - sum(map(needs.width, undecided)) >= needs.width(role)
+            # A main role that would use the device gives it up only where it is at most an eighth of them all.
+            counts[role] = int(spare and (not undecided or devices >= 8 * needs.width(role)))
+    width = needs.width(GENERATOR)
+    if TRAINER not in counts:
         # Half the devices each, with the odd one generating, since that is the slower half of most steps.
-        half = slots - max(1, -(-slots // 2) // cost) * cost
-        trainers = max(1, half if generators is None else slots - generators * cost)
-    if generators is None:
-        generators = max(1, (slots - trainers) // cost)
-    return generators, trainers, evaluators
+        generating = 0 if GENERATOR in counts else max(1, math.ceil(left() / 2) // width) * width
+        counts[TRAINER] = max(1, left() - generating)
+    if GENERATOR not in counts:
+        counts[GENERATOR] = max(1, left() // width)
+    return counts
 
 
 def local_specs(needs: Needs, gpus: Sequence[str]) -> list[Spec]:
     """The workers to start on a machine with `gpus`."""
-    width = needs.gpus_per_generator if gpus else 1
-    generators, trainers, evaluators = _counts(needs, len(gpus) or 1, width)
     if gpus:
-        over = (generators + evaluators) * width + trainers - len(gpus)
-        shared = max(0, over)
-        if shared > min(generators, trainers) or (shared and (needs.overlap or width > 1)):
+        counts = _divide(needs, len(gpus))
+        shared = max(0, sum(count * needs.width(role) for role, count in counts.items()) - len(gpus))
+        may_share = 0 if needs.overlap or needs.gpus_per_engine > 1 else min(counts[role] for role in MAIN_ROLES)
+        if shared > may_share:
             raise ClusterError(f"asked for {needs}, and found {len(gpus)} GPU(s): {', '.join(gpus)}")
     else:
-        shared = int(generators == trainers == 1 and not needs.overlap)
-    wanted: list[tuple[str, ...]] = [(GENERATOR, TRAINER)] * shared + [(TRAINER,)] * (trainers - shared)
-    wanted += [(GENERATOR,)] * (generators - shared) + [(EVALUATOR,)] * evaluators
-    specs, free = [], list(gpus)
-    for index, roles in enumerate(wanted):
-        count = 1 if TRAINER in roles else width
-        own, free = tuple(free[:count]), free[count:]
-        specs.append(Spec(worker_name(roles, own, wanted[:index].count(roles)), roles, own))
+        counts = _divide(replace(needs, gpus_per_engine=1), 1)
+        shared = int(counts[GENERATOR] == counts[TRAINER] == 1 and not needs.overlap)
+    workers: dict[tuple[str, ...], int] = {MAIN_ROLES: shared}
+    workers |= {(role,): counts[role] - shared for role in (TRAINER, GENERATOR)}
+    workers |= {(role,): counts[role] for role in _side_roles()}
+    specs, free = [], iter(gpus)
+    for roles, count in workers.items():
+        for number in range(count):
+            own = tuple(islice(free, needs.width(roles[0])))
+            specs.append(Spec(worker_name(roles, own, number), roles, own))
     return specs
 
 
@@ -151,34 +209,52 @@ def trainer_order(workers: Sequence[Worker], count: int) -> list[Worker]:
     return sorted(able, key=lambda w: (not w.roles, w.may(GENERATOR), -min(sizes[w.host], count), w.host))
 
 
-def place(needs: Needs, found: Sequence[Worker]) -> Layout:
-    """Give roles to workers, or say why they do not fit."""
+def assign_roles(needs: Needs, found: Sequence[Worker]) -> Layout:
+    """Give roles to workers, or say why they do not fit. The trainer chooses first, and generators take the rest."""
     workers = usable(found)
-    only = Counter(worker.roles[0] for worker in workers if len(worker.roles) == 1)
-    engines = [worker for worker in workers if len(worker.gpus) in (0, needs.gpus_per_generator)]
-    evaluating = [worker for worker in engines if worker.roles == (EVALUATOR,)]
-    asked = replace(
-        needs,
-        trainers=(only[TRAINER] or None) if needs.trainers is None else needs.trainers,
-        evaluators=(len(evaluating) or None) if needs.evaluators is None else needs.evaluators,
-    )
-    _, trainers, evaluators = _counts(asked, len(workers))
-    candidates = trainer_order(workers, trainers)
-    if needs.trainers is None:
-        trainers = max(1, min(trainers, len(candidates)))
-    ranks = candidates[:trainers]
-    evaluating += [worker for worker in reversed(engines) if not worker.roles and worker not in ranks]
-    evaluating = evaluating[:evaluators]
-    free = [worker for worker in engines if worker.may(GENERATOR) and worker not in ranks + evaluating]
-    generators = max(1, len(free)) if needs.generators is None else needs.generators
+    counts = _divide(_as_annotated(needs, workers), len(workers))
+    ranks = trainer_order(workers, counts[TRAINER])[: counts[TRAINER]]
+    roles = {TRAINER: ranks}
+
+    def unassigned(role: str) -> list[Worker]:
+        taken = {worker for own in roles.values() for worker in own}
+        return [worker for worker in workers if _suits(worker, role, needs) and worker not in taken]
+
+    for role in _side_roles():
+        free = unassigned(role)
+        annotated, unannotated = [w for w in free if w.roles == (role,)], [w for w in reversed(free) if not w.roles]
+        roles[role] = (annotated + unannotated)[: counts[role]]
+
+    free, wanted = unassigned(GENERATOR), needs.count(GENERATOR)
+    count = max(1, len(free)) if wanted is None else wanted
     # On a CPU, two threads of one worker can overlap. On a GPU, each role needs all the memory in its turn.
     if not needs.overlap or (len(workers) == 1 and not workers[0].gpus):
-        free += [worker for worker in ranks if worker in engines and worker.may(GENERATOR)]
-    if len(ranks) < trainers or len(free) < generators or len(evaluating) < (needs.evaluators or 0):
+        free += [worker for worker in ranks if _suits(worker, GENERATOR, needs)]
+    roles[GENERATOR] = free[:count]
+
+    if any(len(roles[role]) < _fewest(needs, role) for role in ROLES):
         kinds = Counter(f"{len(w.gpus) or 'no'} GPU, {' or '.join(w.roles) or 'any role'}" for w in found)
         listed = "; ".join(f"{count} with {kind}" for kind, count in kinds.items())
         raise ClusterError(f"asked for {needs}, and found {len(found)} free worker(s){listed and ': '}{listed}")
-    layout = Layout({GENERATOR: free[:generators], TRAINER: ranks, EVALUATOR: evaluating})
-    devices = {(worker.host, worker.gpus) for worker in layout.roles[GENERATOR] + ranks}
-    layout.overlap = (len(devices) > 1 and not layout.shared) if needs.overlap is None else needs.overlap
-    return layout
+    layout = Layout({role: roles[role] for role in ROLES})
+    devices = {(worker.host, worker.gpus) for role in MAIN_ROLES for worker in roles[role]}
+    apart = len(devices) > 1 and not layout.shared
+    return replace(layout, overlap=apart if needs.overlap is None else needs.overlap)
+
+
+def _suits(worker: Worker, role: str, needs: Needs) -> bool:
+    return worker.may(role) and len(worker.gpus) in (0, needs.width(role))
+
+
+def _fewest(needs: Needs, role: str) -> int:
+    count = needs.count(role)
+    return int(role in MAIN_ROLES) if count is None else count
+
+
+def _as_annotated(needs: Needs, workers: Sequence[Worker]) -> Needs:
+    """`needs` in whole workers. A count that it leaves open is that of the workers annotated for that role alone."""
+    annotated = {TRAINER: [worker for worker in workers if worker.roles == (TRAINER,)]}
+    for role in _side_roles():
+        annotated[role] = [worker for worker in workers if worker.roles == (role,) and _suits(worker, role, needs)]
+    found = {role: len(own) for role, own in annotated.items() if own and needs.count(role) is None}
+    return Needs({**needs.counts, **found})

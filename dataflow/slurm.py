@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dataflow.errors import ClusterError
-from dataflow.placement import TRAINER, Needs, Worker, local_specs, place
+from dataflow.placement import GENERATOR, TRAINER, Needs, Worker, assign_roles, local_specs
 
 KEYS, SCHEDULER = "dask.yaml", "scheduler.json"
 START_SECONDS = 300
@@ -68,8 +68,8 @@ class Pool:
 
 def divide(needs: Needs, nodes: int, gpus: int) -> list[Pool]:
     """The workers of `nodes` nodes with `gpus` GPUs each. Raises ClusterError if `needs` would not fit on them."""
-    width = needs.gpus_per_generator
-    if width == 1 or needs.generators == 0:
+    width = needs.gpus_per_engine
+    if width == 1 or needs.count(GENERATOR) == 0:
         pools = [Pool(range(nodes), range(gpus), processes=gpus or -(-len(local_specs(needs, ())) // nodes))]
     elif width > gpus:
         raise ClusterError(f"a generator spans {width} GPUs of one node, and a node has {gpus}")
@@ -83,7 +83,7 @@ def divide(needs: Needs, nodes: int, gpus: int) -> list[Pool]:
             count = (gpus - first) // width
             pools.append(Pool(where, range(first, first + count * width), width, count))
     pools = [pool for pool in pools if pool.nodes and pool.processes]
-    place(needs, [worker for pool in pools for worker in pool.workers()])
+    assign_roles(needs, [worker for pool in pools for worker in pool.workers()])
     return pools
 
 

@@ -4,12 +4,16 @@ import pytest
 
 from dataflow import devices
 from dataflow.errors import ClusterError
-from dataflow.placement import Needs, Worker, claim_gpus, local_specs, place
+from dataflow.placement import ROLES, Needs, Role, Worker, assign_roles, claim_gpus, local_specs
+
+
+def asking(generators=None, trainers=None, evaluators=0, **options):
+    return Needs({"generator": generators, "trainer": trainers, "evaluator": evaluators}, **options)
 
 
 def machine(needs, gpus):
     specs = local_specs(needs, [str(n) for n in range(gpus)])
-    return place(needs, [Worker(s.name, s.roles, s.gpus, s.name, "here", n, 8) for n, s in enumerate(specs)])
+    return assign_roles(needs, [Worker(s.name, s.roles, s.gpus, s.name, "here", n, 8) for n, s in enumerate(specs)])
 
 
 def node(host, count, roles=()):
@@ -23,21 +27,21 @@ def sizes(layout):
 @pytest.mark.parametrize(
     ("needs", "gpus", "expected"),
     [
-        (Needs(), 0, (1, 1, 0, True, False)),
-        (Needs(overlap=True), 0, (1, 1, 0, False, True)),
-        (Needs(2, 2), 0, (2, 2, 0, False, False)),
-        (Needs(), 1, (1, 1, 0, True, False)),
-        (Needs(), 2, (1, 1, 0, False, True)),
-        (Needs(), 3, (2, 1, 0, False, True)),
-        (Needs(), 8, (4, 4, 0, False, True)),
-        (Needs(trainers=2), 8, (6, 2, 0, False, True)),
-        (Needs(evaluators=None), 8, (4, 3, 1, False, True)),
-        (Needs(1, 1, None), 3, (1, 1, 1, False, True)),
-        (Needs(evaluators=None), 2, (1, 1, 0, False, True)),
-        (Needs(gpus_per_generator=2), 8, (2, 4, 0, False, True)),
-        (Needs(4, 4), 4, (4, 4, 0, True, False)),
-        (Needs(0), 4, (0, 4, 0, False, True)),
-        (Needs(None, 0), 4, (4, 0, 0, False, True)),
+        (asking(), 0, (1, 1, 0, True, False)),
+        (asking(overlap=True), 0, (1, 1, 0, False, True)),
+        (asking(2, 2), 0, (2, 2, 0, False, False)),
+        (asking(), 1, (1, 1, 0, True, False)),
+        (asking(), 2, (1, 1, 0, False, True)),
+        (asking(), 3, (2, 1, 0, False, True)),
+        (asking(), 8, (4, 4, 0, False, True)),
+        (asking(trainers=2), 8, (6, 2, 0, False, True)),
+        (asking(evaluators=None), 8, (4, 3, 1, False, True)),
+        (asking(1, 1, None), 3, (1, 1, 1, False, True)),
+        (asking(evaluators=None), 2, (1, 1, 0, False, True)),
+        (asking(gpus_per_engine=2), 8, (2, 4, 0, False, True)),
+        (asking(4, 4), 4, (4, 4, 0, True, False)),
+        (asking(0), 4, (0, 4, 0, False, True)),
+        (asking(None, 0), 4, (4, 0, 0, False, True)),
     ],
 )
 def test_one_machine_is_divided(needs, gpus, expected):
@@ -47,30 +51,48 @@ def test_one_machine_is_divided(needs, gpus, expected):
     assert sorted(owned) == [str(n) for n in range(gpus)]
 
 
-@pytest.mark.parametrize("needs", [Needs(trainers=3), Needs(2, 1, overlap=True), Needs(gpus_per_generator=2)])
+@pytest.mark.parametrize("needs", [asking(trainers=3), asking(2, 1, overlap=True), asking(gpus_per_engine=2)])
 def test_what_cannot_fit_is_refused_with_what_was_asked_and_found(needs):
     with pytest.raises(ClusterError, match=r"asked for .*trainer rank.*found 2 GPU"):
         local_specs(needs, ["0", "1"])
 
 
 def test_ranks_stay_on_few_nodes_and_annotations_are_obeyed():
-    layout = place(Needs(), node("a", 2) + node("b", 4) + node("c", 2) + [Worker("cpu")])
+    layout = assign_roles(asking(), node("a", 2) + node("b", 4) + node("c", 2) + [Worker("cpu")])
     assert {worker.host for worker in layout.roles["trainer"]} == {"b"}
     assert [worker.host for worker in layout.roles["generator"]] == list("aacc")
-    layout = place(Needs(), node("a", 3, ("generator",)) + node("b", 1, ("trainer",)))
+    layout = assign_roles(asking(), node("a", 3, ("generator",)) + node("b", 1, ("trainer",)))
     assert sizes(layout) == (3, 1, 0, False, True)
     with pytest.raises(ClusterError, match="3 with 1 GPU, generator"):
-        place(Needs(), node("a", 3, ("generator",)))
+        assign_roles(asking(), node("a", 3, ("generator",)))
+
+
+def test_a_new_role_is_one_entry(monkeypatch):
+    monkeypatch.setitem(ROLES, "teacher", Role("teacher", has_engine=False))
+    needs = Needs({"generator": None, "trainer": None, "teacher": 2}, gpus_per_engine=2)
+    layout = machine(needs, 8)
+    assert {role: [worker.gpus for worker in workers] for role, workers in layout.roles.items()} == {
+        "generator": [("4", "5")],
+        "trainer": [("0",), ("1",), ("2",), ("3",)],
+        "evaluator": [],
+        "teacher": [("6",), ("7",)],
+    }
+    assert "; 2 teachers on here GPU 6, here GPU 7; overlapping" in str(layout)
+    borrowed = assign_roles(Needs(needs.counts), node("a", 4))
+    assert sizes(borrowed) == (1, 1, 0, 2, False, True)
+    assert len({worker for workers in borrowed.roles.values() for worker in workers}) == 4
+    with pytest.raises(ClusterError, match=r"trainer rank\(s\), 2 teacher\(s\), and found 2 free"):
+        assign_roles(Needs(needs.counts), node("a", 2))
 
 
 def test_two_ranks_never_share_a_gpu():
     crowded = [Worker(f"w{n}", (), (str(n // 2),), f"w{n}", "a", n) for n in range(4)]
-    assert [worker.gpus for worker in place(Needs(), crowded).roles["trainer"]] == [("0",), ("1",)]
+    assert [worker.gpus for worker in assign_roles(asking(), crowded).roles["trainer"]] == [("0",), ("1",)]
 
 
 def test_workers_that_take_turns_each_get_every_core():
     for overlap, threads in ((False, 4), (True, 2)):
-        layout = machine(Needs(2, 2, overlap=overlap), 0)
+        layout = machine(asking(2, 2, overlap=overlap), 0)
         assert layout.threads("trainer", layout.roles["trainer"][0]) == threads
 
 

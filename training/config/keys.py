@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, Field, field_validator, model_validator
 
-from dataflow.placement import Needs
+from dataflow.placement import EVALUATOR, GENERATOR, TRAINER, Needs
 from rollout.agents.config import AgentConfig
 from rollout.code import is_code
 from rollout.data.config import DataConfig
@@ -298,15 +298,18 @@ class Config(Section):
 
     def needs(self, draws: bool, evaluates: bool) -> Needs:
         """The workers of a run that `draws` prompts for training, and whose driver `evaluates`."""
-        rollout, samples = self.rollout, evaluates and not self.eval.command
-        evaluators = (self.eval.workers if self.eval.every else self.eval.workers or 0) if samples else 0
+        rollout, counts = self.rollout, {TRAINER: self.train.workers}
+        if evaluates and not self.eval.command:
+            # A spare device is not worth setting aside for only the first model and the last.
+            counts[EVALUATOR] = self.eval.workers if self.eval.every else self.eval.workers or 0
         if draws:
+            counts[GENERATOR] = rollout.workers
             overlap = None if rollout.max_staleness is None else rollout.max_staleness > 0
-            return Needs(rollout.workers, self.train.workers, evaluators, rollout.tensor_parallel, overlap)
-        # Offline, an engine is wanted only to evaluate, and it may take turns with the trainer.
-        return Needs(
-            int(samples and not evaluators), self.train.workers, evaluators or 0, rollout.tensor_parallel, False
-        )
+            return Needs(counts, rollout.tensor_parallel, overlap)
+        if EVALUATOR in counts and not counts[EVALUATOR]:
+            # Offline, an engine is wanted only to evaluate, and it may take turns with the trainer.
+            counts |= {GENERATOR: 1, EVALUATOR: 0}
+        return Needs(counts, rollout.tensor_parallel, overlap=False)
 
     @property
     def replayed_per_step(self) -> int:

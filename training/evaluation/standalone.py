@@ -37,7 +37,7 @@ class StandaloneEvaluation:
     async def run(self) -> None:
         config, session = self._inputs.config, self.session
         count = 0 if config.eval.command else config.eval.workers or None
-        needs = Needs(count, 0, 0, config.rollout.tensor_parallel)
+        needs = Needs({GENERATOR: count}, config.rollout.tensor_parallel)
         where = (session.folder, f"{session.folder.url}#eval", session.progress)
         async with open_run_cluster(config.cluster, None, needs, *where) as site, background() as tasks:
             workers, setup = site.layout.roles[GENERATOR], self._inputs.worker_setup(session.folder)

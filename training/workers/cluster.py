@@ -12,7 +12,17 @@ from dataflow import devices
 from dataflow.cluster import Cluster
 from dataflow.errors import WorkerError, WorkerLostError
 from dataflow.group import WorkerGroup
-from dataflow.placement import GENERATOR, TRAINER, Layout, Needs, Worker, local_specs, place, trainer_order, usable
+from dataflow.placement import (
+    GENERATOR,
+    TRAINER,
+    Layout,
+    Needs,
+    Worker,
+    assign_roles,
+    local_specs,
+    trainer_order,
+    usable,
+)
 from storage.errors import InputError, RunError
 from storage.events import Event, Incident
 from storage.folder import Folder, unique
@@ -135,7 +145,7 @@ async def open_run_cluster(
 ) -> AsyncIterator[RunCluster]:
     """Start or join a cluster, and lay `needs` out on it."""
     with open_cluster(config, client, owner, lambda: local_specs(needs, devices.visible_gpus())) as cluster:
-        layout = await wait_for_workers(cluster, config, needs, lambda workers: place(needs, workers))
+        layout = await wait_for_workers(cluster, config, needs, lambda workers: assign_roles(needs, workers))
         if not cluster.processes:
             await _vet_all(cluster, [worker for workers in layout.roles.values() for worker in workers], folder)
         if not cluster.processes or config.dashboard is not False:

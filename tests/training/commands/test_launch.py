@@ -20,7 +20,7 @@ import pytest
 from distributed import Client, Security
 
 from dataflow import slurm
-from dataflow.placement import Needs, place
+from dataflow.placement import Needs, assign_roles
 from storage import open_run
 from tests.programs import INSTALLED, PATH, find, free_ports, gone, running
 from tests.runs import TASK, history, until
@@ -227,19 +227,20 @@ def test_the_script_carries_a_recipes_settings_whatever_they_hold(launch, tmp_pa
 
 
 @pytest.mark.parametrize(
-    ("needs", "nodes", "gpus", "generators", "trainers"),
+    ("asked", "width", "nodes", "gpus", "generators", "trainers"),
     [
-        (Needs(), 1, 0, 1, 1),
-        (Needs(2, 2), 2, 0, 2, 2),
-        (Needs(), 2, 8, 8, 8),
-        (Needs(gpus_per_generator=2), 1, 8, 2, 4),
-        (Needs(gpus_per_generator=4), 3, 8, 3, 12),
-        (Needs(trainers=3, gpus_per_generator=2), 2, 4, 2, 3),
+        ({}, 1, 1, 0, 1, 1),
+        ({"generator": 2, "trainer": 2}, 1, 2, 0, 2, 2),
+        ({}, 1, 2, 8, 8, 8),
+        ({}, 2, 1, 8, 2, 4),
+        ({}, 4, 3, 8, 3, 12),
+        ({"trainer": 3}, 2, 2, 4, 2, 3),
     ],
 )
-def test_nodes_are_divided(needs, nodes, gpus, generators, trainers):
+def test_nodes_are_divided(asked, width, nodes, gpus, generators, trainers):
+    needs = Needs({"generator": None, "trainer": None} | asked, gpus_per_engine=width)
     workers = [worker for pool in slurm.divide(needs, nodes, gpus) for worker in pool.workers()]
     used = [(worker.host, gpu) for worker in workers for gpu in worker.gpus]
     assert len(used) == len(set(used))
-    roles = place(needs, workers).roles
+    roles = assign_roles(needs, workers).roles
     assert (len(roles["generator"]), len(roles["trainer"])) == (generators, trainers)
