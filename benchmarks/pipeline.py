@@ -19,12 +19,12 @@ TINY_STEPS = 2000
 
 def _train(scratch: str, name: str, overrides: list[str], classes: tuple[type, type], client: Any = None) -> Any:
     from training.config.loading import load_config
-    from training.driver import Workers, prepare
+    from training.driver import prepare
     from training.job import Job
 
     common = [f"model.name={scratch}/model", f"run.dir={scratch}/{name}", f"data.train={tasks.__file__}:numbered"]
     config = load_config(None, *common, f"reward.functions={tasks.__file__}:varied", *overrides)
-    driver = prepare(config, client, Workers(*classes))
+    driver = prepare(config, client, dict(zip(("generator", "trainer"), classes, strict=True)))
     return Job(driver.session, driver.run).wait(show=False)
 
 

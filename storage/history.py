@@ -1,7 +1,8 @@
 """A run's two logs, folded into what they have committed."""
 
 import json
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from pydantic import ValidationError
@@ -32,7 +33,7 @@ def read_record(folder: Folder) -> events.Record | None:
 
 
 class Evaluations:
-    """The evaluation log, which any number of processes may write."""
+    """The state of each step's evaluation, folded from the evaluation log. Any number of processes may write that."""
 
     def __init__(self, folder: Folder) -> None:
         self._log = Log(folder, "eval")
@@ -74,28 +75,55 @@ class Evaluations:
 
 
 class History:
+    """What a run has committed: the one value that its logs fold into.
+
+    A reader keeps it current with `refresh`, and a driver's is kept current by its `Writer`. Everything else only
+    looks at it, and keeps no copy.
+    """
+
     def __init__(self, folder: Folder) -> None:
         record = read_record(folder)
         if record is None:
             raise InputError(f"{folder.url} is not a run directory: it has no {RECORD}")
         self.folder, self.record = folder, record
-        self.log = Log(folder, "train")
+        self._log = Log(folder, "train")
+
+        self.step = 0
+        """The last step with an outcome."""
+        self.planned_step = 0
+        """The last step with a plan."""
+        self.cursor = 0
+        """The position in the prompt stream up to which every group has a fate."""
         self.starts: list[events.Started] = []
-        self.parts: list[events.Part] = []
-        self.plans: dict[int, events.Planned] = {}
-        self.outcomes: dict[int, events.Trained] = {}
         self.saved: dict[Literal["checkpoint", "model"], dict[int, events.Saved]] = {"checkpoint": {}, "model": {}}
-        self.incidents: list[events.Incident] = []
+        self.evaluations = Evaluations(folder)
         self.ended: events.Ended | None = None
         self.failed_since_plan = False
         self.updated = record.time
-        self.evaluations = Evaluations(folder)
+        self._retired: dict[str, None] = {}
+
+        # These grow with the steps. A writer's history has only their recent entries: see `compact`.
+        self.parts: list[events.Part] = []
+        self.plans: dict[int, events.Planned] = {}
+        self.outcomes: dict[int, events.Trained] = {}
+        self.incidents: list[events.Incident] = []
+        self._compacted_through = 0
+        self._compacted_paths = array("q")
+
         self.refresh()
 
     def refresh(self) -> None:
-        for event in self.log.read():
+        """Apply what others have committed since this last looked."""
+        for event in self._log.read():
             self.apply(event)
         self.evaluations.refresh()
+
+    def append(self, event: events.Event) -> bool:
+        """Commit `event` and apply it. False if another writer has committed since this last looked."""
+        committed = self._log.append(event)
+        if committed:
+            self.apply(event)
+        return committed
 
     def apply(self, event: events.Event) -> None:
         self.updated = event.time
@@ -107,9 +135,14 @@ class History:
                 self.parts += event.parts
             case events.Planned():
                 self.plans[event.step] = event
+                self.planned_step, self.cursor = event.step, event.cursor
                 self.failed_since_plan = False
+                for prompt_id in event.restored:
+                    self._retired.pop(prompt_id, None)
+                self._retired |= dict.fromkeys(event.retired)
             case events.Trained():
                 self.outcomes[event.step] = event
+                self.step = event.step
             case events.Saved():
                 self.saved[event.what][event.step] = event
             case events.Removed():
@@ -120,15 +153,18 @@ class History:
                 self.ended = event
                 self.failed_since_plan |= event.status == "failed"
 
-    @property
-    def step(self) -> int:
-        """The last step with an outcome."""
-        return max(self.outcomes, default=0)
+    def compact(self, through: int) -> None:
+        """Let go of the entries of the steps up to `through`, and of the parts whose groups all have a fate.
 
-    @property
-    def cursor(self) -> int:
-        """The position in the prompt stream up to which every group has a fate."""
-        return self.plans[max(self.plans)].cursor if self.plans else 0
+        Only a hash of each of their paths stays, so that `uncommitted` still knows them.
+        """
+        paths = {file.path for file in self.files()}
+        self.parts = self.waiting_parts()
+        self.plans = {step: plan for step, plan in self.plans.items() if step > through}
+        self.outcomes = {step: outcome for step, outcome in self.outcomes.items() if step > through}
+        self.incidents = [incident for incident in self.incidents if incident.step > through]
+        self._compacted_paths.extend(map(hash, paths.difference(file.path for file in self.files())))
+        self._compacted_through = max(self._compacted_through, through)
 
     @property
     def origin(self) -> events.Origin:
@@ -137,17 +173,29 @@ class History:
 
     def retired(self) -> list[str]:
         """The prompts outside the active set, longest retired first."""
-        retired: dict[str, None] = {}
-        for plan in self.plans.values():
-            for prompt_id in plan.restored:
-                retired.pop(prompt_id, None)
-            retired |= dict.fromkeys(plan.retired)
-        return list(retired)
+        return list(self._retired)
+
+    def newest(self, what: Literal["checkpoint", "model"]) -> events.Saved | None:
+        return self.saved[what].get(max(self.saved[what], default=0))
+
+    def waiting_parts(self) -> list[events.Part]:
+        """The parts with a group that is stored and has no fate yet."""
+        return [part for part in self.parts if any(position >= self.cursor for position in part.positions)]
+
+    def steps_after(self, step: int) -> list[tuple[events.Planned, events.Trained]]:
+        """The plan and outcome of each step after `step`. Compacted ones are read from the log again."""
+        source = self if step >= self._compacted_through else History(self.folder)
+        return [(source.plans[n], source.outcomes[n]) for n in range(step + 1, self.step + 1)]
 
     def files(self) -> Iterator[File]:
-        """Every committed file that has not been removed."""
+        """Every committed file that has not been removed, other than those of compacted entries."""
         yield from (part.file for part in self.parts)
         entries: list[events.Entry] = [*self.plans.values(), *self.outcomes.values(), *self.evaluations.done.values()]
         entries += [saved for by_step in self.saved.values() for saved in by_step.values()]
         for entry in entries:
             yield from entry.committed()
+
+    def uncommitted(self, paths: Iterable[str]) -> list[str]:
+        """Those of `paths` that are no part of the run. Two equal hashes could only spare a stray file."""
+        committed = {*self._compacted_paths, *(hash(file.path) for file in self.files())}
+        return [path for path in paths if hash(path) not in committed]

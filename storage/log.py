@@ -9,6 +9,7 @@ Manifests are never deleted: a gap would let a fenced writer commit into it.
 import gzip
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 
 from pydantic import ValidationError
 
@@ -51,7 +52,9 @@ class Log:
         if not self._folder.create(self._manifest(self._length), line):
             return False
         if full := self._advance(line):
-            self._folder.write(self._snapshot(self._length // BLOCK - 1), gzip.compress(b"".join(full), 1, mtime=0))
+            # The event is committed, so the caller must hear so. Readers do without a snapshot that is missing.
+            with suppress(OSError):
+                self._folder.write(self._snapshot(self._length // BLOCK - 1), gzip.compress(b"".join(full), 1, mtime=0))
         return True
 
     def _advance(self, line: bytes) -> list[bytes] | None:

@@ -68,54 +68,64 @@ def _check_commits(folder: Folder) -> None:
 
 
 class Writer:
-    """Makes the run in `folder` from `record`, or takes over the one that is there."""
+    """A driver's right to commit to a run, until a newer driver takes it. It owns the driver's `History`."""
 
-    def __init__(self, folder: Folder, record: events.Record) -> None:
+    def __init__(self, folder: Folder, record: events.Record, history: History | None = None) -> None:
+        """Make the run in `folder` from `record`, or take over the one that is there.
+
+        A caller that has read that run's `history` hands it over, so that the log is folded only once.
+        """
         self.folder = folder
+        # The folder may have been emptied since.
+        history = history if history and history.record == read_record(folder) else None
         try:
             if not folder.is_local:
                 _check_commits(folder)
             folder.create(RECORD, record.model_dump_json(indent=2).encode())
         except OSError as error:
             raise InputError(f"{folder.url} cannot be written: {error.strerror or error}") from None
-        self._history: History | None = History(folder)
-        history = self._history
-        if history.record.run_id != record.run_id:
+        self.history = history or History(folder)
+        self.record = self.history.record
+        if self.record.run_id != record.run_id:
             raise InputError(f"another run has just been started in {folder.url}")
-        self.record, self._log = history.record, history.log
-        origin = {name: getattr(record, name) for name in events.Origin.model_fields}
         found = self._listing()
-        while True:
-            started = events.Started(
-                writer=len(history.starts) + 1, host=socket.gethostname(), pid=os.getpid(), **origin
-            )
-            if self._log.append(started):
-                break
-            history.refresh()
-        history.apply(started)
-        self._sweep(found, history)
+        self._started = self._take_over(record)
+        self._sweep(found)
         tensors.create_groups(folder)
 
-    def take_history(self) -> History:
-        """The run as it was taken over. The writer does not keep it, so that its memory stays flat."""
-        history, self._history = self._history, None
-        assert history is not None
-        return history
-
     def commit(self, event: events.Event) -> None:
-        if self._log.append(event):
-            return
-        newest = History(self.folder).starts[-1]
-        raise FencedError(f"a newer driver (process {newest.pid} on {newest.host}) has taken over {self.folder.url}")
+        """Add `event` to the log and to `history`, or raise FencedError."""
+        self._check_not_fenced()
+        while not self.history.append(event):
+            self.history.refresh()
+            self._check_not_fenced()
+        if isinstance(event, events.Saved) and event.what == "checkpoint":
+            # A recovery starts from this checkpoint, so the driver's memory need not grow with the steps before it.
+            self.history.compact(through=event.step)
 
     def remove(self, saved: events.Saved) -> None:
         self.commit(events.Removed(what=saved.what, step=saved.step))
         self.folder.remove([file.path for file in saved.files])
 
     def end(self, event: events.Ended) -> None:
+        """Commit how the run ended, and delete the files that were written for it and never committed."""
         found = self._listing()
         self.commit(event)
-        self._sweep(found, History(self.folder))
+        self._sweep(found)
+
+    def _take_over(self, origin: events.Origin) -> events.Started:
+        fields = {name: getattr(origin, name) for name in events.Origin.model_fields}
+        while True:
+            self.history.refresh()
+            number = len(self.history.starts) + 1
+            started = events.Started(writer=number, host=socket.gethostname(), pid=os.getpid(), **fields)
+            if self.history.append(started):
+                return started
+
+    def _check_not_fenced(self) -> None:
+        if (newest := self.history.starts[-1]) is not self._started:
+            driver = f"process {newest.pid} on {newest.host}"
+            raise FencedError(f"a newer driver ({driver}) has taken over {self.folder.url}")
 
     def _listing(self) -> list[str]:
         # Taken before a commit that proves this to be the newest writer, so it holds no file of a newer one.
@@ -124,6 +134,5 @@ class Writer:
         paths += [f"tensors/{name}" for name in self.folder.names("tensors") if name.startswith(".")]
         return paths + [name for name in self.folder.names() if name.startswith(f".{RECORD}.")]
 
-    def _sweep(self, found: list[str], history: History) -> None:
-        keep = {file.path for file in history.files()} | set(tensors.GROUPS)
-        self.folder.remove([path for path in found if path not in keep])
+    def _sweep(self, found: list[str]) -> None:
+        self.folder.remove([path for path in self.history.uncommitted(found) if path not in tensors.GROUPS])

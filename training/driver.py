@@ -2,134 +2,156 @@
 
 import asyncio
 import gc
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from distributed import Client
 
-from dataflow.placement import EVALUATOR, GENERATOR
-from rollout.worker import RolloutWorker
+from dataflow.placement import EVALUATOR, GENERATOR, TRAINER, Layout
 from storage.dumps import recorder
 from storage.events import Record
 from storage.folder import Folder
-from storage.history import History, read_record
-from storage.writer import check_target, new_directory
+from storage.history import History
+from storage.writer import Writer, check_target, new_directory
 from training.checkpoints import Checkpointer
 from training.config.keys import Config
 from training.evaluation.evaluator import Evaluator, pending
 from training.inputs import Inputs
-from training.loop import Loop, Plans
-from training.monitoring import trackers
-from training.planning.planner import Planner
+from training.loop import Loop
+from training.monitoring.trackers import Trackers
+from training.planning.planner import Planner, PlanSource
 from training.preflight import check_resume, read_inputs
 from training.session import Session, background
-from training.workers.cluster import FailurePolicy, RunCluster, open_run_cluster
-from training.workers.generators import Generators
+from training.workers.cluster import RunCluster, open_run_cluster
+from training.workers.failures import FailurePolicy
+from training.workers.roles import RolePools
 from training.workers.trainer import Trainer
+from training.workers.weight_sync import WeightSync
 
 
-@dataclass(frozen=True)
-class Workers:
-    """The classes that run on the workers. Timing and fault scripts put their own here."""
+def prepare(config: Config, client: Client | None = None, classes: Mapping[str, type] | None = None) -> "Driver":
+    """Raises InputError for whatever is wrong with `config`, and has then changed nothing.
 
-    generator: type = RolloutWorker
-    rank: type | None = None
-
-
-def prepare(config: Config, client: Client | None = None, workers: Workers | None = None) -> "Driver":
-    """Raises InputError for whatever is wrong with `config`, and has then changed nothing."""
+    Timing and fault scripts give, by role, `classes` of their own to run on the workers.
+    """
     folder = Folder(config.run.dir or new_directory("run"))
     before = check_target(folder)
     inputs = read_inputs(on_client(config, client), before.pins if before else None, draws=config.fresh_per_step > 0)
     if before:
         check_resume(inputs, before, folder.url)
     history = History(folder) if before else None
-    driver = Driver(inputs, folder, before or Record(), Planner(inputs, folder, history), client, workers)
-    if history:
-        driver.session.progress.step = history.step
-        finished = history.ended is not None and history.ended.status == "finished"
-        driver.done = finished and history.step >= config.run.steps and not (driver.evaluates and pending(history))
-    return driver
+    session, planner = Session(folder, config.run.steps, history), Planner(inputs, folder, history)
+    return Driver(inputs, session, planner, identity=before or Record(), client=client, classes=classes)
 
 
 def on_client(config: Config, client: Client | None) -> Config:
+    """`config`, with the address of the user's own Dask client if there is one."""
     return config.replace("cluster", address=client.scheduler and client.scheduler.address) if client else config
 
 
 class Driver:
+    """Owns a run's inputs, and with them its one config. It builds every other part from them, and runs the loop."""
+
     def __init__(
         self,
         inputs: Inputs,
-        folder: Folder,
+        session: Session,
+        plans: PlanSource,
+        *,
         identity: Record,
-        plans: Plans,
         client: Client | None = None,
-        workers: Workers | None = None,
+        classes: Mapping[str, type] | None = None,
     ) -> None:
-        self._inputs, self._identity, self._plans = inputs, identity, plans
-        self._client, self._workers = client, workers or Workers()
-        self.evaluates, self.done = inputs.evaluates and not inputs.config.eval.external, False
-        self.session = Session(folder, inputs.config.run.steps)
+        self.inputs, self.session = inputs, session
+        self._plans, self._identity, self._client, self._classes = plans, identity, client, classes or {}
+        self._samples = inputs.prompts is not None
+        self._evaluates = inputs.evaluates and not inputs.config.eval.external
 
     async def run(self) -> None:
-        config, session = self._inputs.config, self.session
-        if self.done:
+        session = self.session
+        if self._is_finished():
             session.progress.note(f"This run has finished {session.progress.step} steps. Raise run.steps to extend it.")
             session.opened.set()
             return
-        where = (session.folder, session.folder.url, session.progress)
-        needs = config.needs(bool(self._inputs.prompts), self.evaluates)
-        async with open_run_cluster(config.cluster, self._client, needs, *where) as site, background() as tasks:
-            await self._train(site, tasks)
-
-    async def _train(self, site: RunCluster, tasks: asyncio.TaskGroup) -> None:
-        inputs, session, progress = self._inputs, self.session, site.progress
-        staleness = inputs.config.rollout.max_staleness
-        config = inputs.config.replace(
-            "rollout", max_staleness=int(site.layout.overlap) if staleness is None else staleness
+        opening = open_run_cluster(
+            self.inputs.config.cluster,
+            self.inputs.config.needs(self._samples, self._evaluates),
+            client=self._client,
+            folder=session.folder,
+            owner=session.folder.url,
+            progress=session.progress,
         )
-        inputs.config = config = config.replace("run", dir=config.run.dir or session.folder.url)
-        budget, setup, cls = FailurePolicy(site), inputs.worker_setup(session.folder), self._workers.generator
-        trainer = Trainer(site, budget, self._workers.rank, inputs)
-        generators = None
-        if workers := site.layout.roles[GENERATOR]:
-            grows = config.rollout.workers is None and bool(inputs.prompts)
-            generators = Generators(site, budget, GENERATOR, workers, cls, setup, grows)
-        spare, count = site.layout.roles[EVALUATOR], min(config.eval.max_concurrent, len(site.layout.roles[EVALUATOR]))
-        # Each has a budget of its own, so that a failing evaluator cannot end the training.
-        lanes = [
-            Generators(site, FailurePolicy(site), EVALUATOR, spare[n::count], cls, setup, False) for n in range(count)
-        ]
-        pools = [generators, *lanes] if generators else lanes
+        async with opening as cluster, background() as tasks:
+            # Nothing has kept the config so far, so every part that is built from here on has this one.
+            self.inputs = replace(self.inputs, config=_resolved(self.inputs.config, session.folder, cluster.layout))
+            trainer, pools = self._make_workers(cluster)
+            writer = await self._load_models_and_open(cluster, trainer, pools)
+            self._start_monitoring(writer)
+            pools.replace_lost(tasks)
+            generators = pools[GENERATOR][0] if self._samples else None
+            await self._plans.start(self.inputs, writer, cluster, generators, tasks)
+            loop = Loop(
+                steps=self.inputs.config.run.steps,
+                asynchronous=bool(self.inputs.config.rollout.max_staleness),
+                writer=writer,
+                plans=self._plans,
+                trainer=trainer,
+                pools=pools,
+                weight_sync=generators and WeightSync(trainer, generators, writer.folder, session.progress, tasks),
+                checkpointer=Checkpointer(self.inputs, trainer, writer, tasks),
+                evaluator=self._make_evaluator(writer.history, pools),
+                progress=session.progress,
+                tasks=tasks,
+            )
+            await loop.run()
+            await pools.flush()
 
-        # A new run's directory is made once its models have loaded. An older driver is fenced before they do.
-        opened = session.open(inputs.record(self._identity), site) if read_record(session.folder) else None
-        progress.doing = "loading the model"
-        if generators and site.layout.shared:
-            # vLLM wants its whole share of a GPU free when it starts.
-            await generators.start()
-            await generators.sleep()
-        await asyncio.gather(trainer.start(), *(pool.start() for pool in pools))
-        writer, history = opened or session.open(inputs.record(self._identity), site)
-        session.afterwards.enter_context(trackers.Trackers(config, writer.folder, writer.record.run_id, progress))
+    def _is_finished(self) -> bool:
+        history = self.session.history
+        if not (history and history.ended and history.ended.status == "finished"):
+            return False
+        return history.step >= self.inputs.config.run.steps and not (self._evaluates and pending(history))
+
+    def _make_workers(self, cluster: RunCluster) -> tuple[Trainer, RolePools]:
+        config = self.inputs.config
+        policy = FailurePolicy(config.cluster.max_restarts)
+        pools = RolePools(cluster, self.inputs.worker_setup(self.session.folder), self._classes)
+        pools.add(GENERATOR, policy=policy, grows=self._samples and config.rollout.workers is None)
+        # These count their own failures, so that a failing evaluator cannot end the training.
+        pools.add(EVALUATOR, at_most=config.eval.max_concurrent)
+        return Trainer(cluster, policy, self._classes.get(TRAINER), self.inputs), pools
+
+    def _make_evaluator(self, history: History, pools: RolePools) -> Evaluator | None:
+        if not self._evaluates:
+            return None
+        return Evaluator(self.inputs, history, pools[EVALUATOR] or pools[GENERATOR], self.session.progress)
+
+    async def _load_models_and_open(self, cluster: RunCluster, trainer: Trainer, pools: RolePools) -> Writer:
+        """A new run's directory is made once its models have loaded. An older driver is fenced before they do."""
+        session, record = self.session, self.inputs.record(self._identity)
+        writer = session.open(record, cluster) if session.history else None
+        session.progress.doing = "loading the model"
+        await pools.start_before_trainer()
+        await asyncio.gather(trainer.start(), pools.start())
         # A full collection would stop the scheduler and the loop to look at everything that has been imported.
         gc.freeze()
-        session.afterwards.callback(gc.unfreeze)
+        session.cleanup.callback(gc.unfreeze)
+        return writer or session.open(record, cluster)
+
+    def _start_monitoring(self, writer: Writer) -> None:
+        config, session = self.inputs.config, self.session
+        session.cleanup.enter_context(Trackers(config, writer.folder, writer.record.run_id, session.progress))
+        setup = self.inputs.worker_setup(writer.folder)
         recorder.configure(setup.dumps, "driver", verbose=setup.verbose_dumps)
-        for note in _notes(config, history):
-            progress.note(note)
-        for pool in pools:
-            tasks.create_task(pool.recruit(tasks))
-        await self._plans.begin(site, writer, history, generators, tasks)
-        aside: list[Generators | None] = [None] * config.eval.max_concurrent if config.eval.command else [*lanes]
-        evaluator = None
-        if self.evaluates:
-            evaluator = Evaluator(inputs, writer.folder, writer.record.run_id, aside or [generators], progress)
-        keeper = Checkpointer(config, inputs.evaluates or config.eval.external, trainer, writer, history, tasks)
-        helpers = (generators, bool(inputs.prompts), evaluator, bool(aside))
-        await Loop(config, writer, self._plans, trainer, keeper, progress, tasks, *helpers).run(history)
-        for pool in pools:
-            await pool.flush()
+        for note in _notes(config, writer.history):
+            session.progress.note(note)
+
+
+def _resolved(config: Config, folder: Folder, layout: Layout) -> Config:
+    """`config` with the defaults that depend on where the run turned out to be."""
+    if config.rollout.max_staleness is None:
+        config = config.replace("rollout", max_staleness=int(layout.overlap))
+    return config.replace("run", dir=config.run.dir or folder.url)
 
 
 def _notes(config: Config, history: History) -> Iterator[str]:

@@ -16,7 +16,7 @@ from training.config.keys import Config
 from training.provenance import origin
 
 
-@dataclass
+@dataclass(frozen=True)
 class Inputs:
     """Owns a run's config and all that it names: the user's code, the model's identity, the tokenizer and prompts."""
 

@@ -34,7 +34,7 @@ def start(config: Recipe = None, *overrides: str, client: Client | None = None) 
 
 
 class Job:
-    """Has a thread and an event loop of its own, so it does not disturb a notebook's."""
+    """A run in the background. It owns a thread and an event loop, so it does not disturb a notebook's."""
 
     def __init__(self, session: Session, work: Callable[[], Awaitable[None]]) -> None:
         self._session = session

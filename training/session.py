@@ -13,26 +13,34 @@ from storage.folder import Folder
 from storage.history import History
 from storage.writer import FencedError, Writer
 from training.monitoring.progress import Progress
-from training.workers.cluster import RESUME, RunCluster
+from training.workers.cluster import RunCluster
+from training.workers.failures import HOW_TO_RESUME
 
 
 class Session:
-    def __init__(self, folder: Folder, steps: int) -> None:
-        self.folder, self.progress = folder, Progress(steps=steps)
+    """Owns a driver's progress and its writer, and commits how the driver ended."""
+
+    def __init__(self, folder: Folder, steps: int, history: History | None = None) -> None:
+        """`history` is that of the run to resume, if `folder` holds one."""
+        self.folder, self.history = folder, history
+        self.progress = Progress(steps=steps, step=history.step if history else 0)
         self.opened = threading.Event()
-        self.afterwards = ExitStack()
+        """Set once the run directory can be read."""
+        self.cleanup = ExitStack()
+        """Closed last of all, once the end is committed."""
         self._writer: Writer | None = None
 
-    def open(self, record: Record, site: RunCluster) -> tuple[Writer, History]:
-        self._writer = writer = Writer(self.folder, record)
-        site.commit, history = writer.commit, writer.take_history()
-        self.progress.step = history.step
+    def open(self, record: Record, cluster: RunCluster) -> Writer:
+        """Make the run, or take it over."""
+        self._writer = Writer(self.folder, record, self.history)
+        self.history, cluster.commit = self._writer.history, self._writer.commit
+        self.progress.step = self.history.step
         self.opened.set()
-        return writer, history
+        return self._writer
 
     async def run(self, work: Callable[[], Awaitable[None]]) -> None:
         """Do `work`, which closes its workers before it returns. So no file appears after the last sweep."""
-        with self.afterwards:
+        with self.cleanup:
             try:
                 await work()
                 recorder.flush()
@@ -46,7 +54,7 @@ class Session:
                 raise
             except (OSError, SchedulerLostError, WorkerError) as error:
                 self._end(Ended(status="failed", error=str(error)))
-                raise RunError(f"{self.folder.url}: {error}\n{RESUME}") from error
+                raise RunError(f"{self.folder.url}: {error}\n{HOW_TO_RESUME}") from error
             except Exception as error:
                 self._end(Ended(status="failed", error=str(error)))
                 raise

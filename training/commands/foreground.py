@@ -15,6 +15,8 @@ from training.session import Session
 
 
 class Work(Protocol):
+    """What a `Job` can run: a training run's driver, or a standalone evaluation."""
+
     session: Session
 
     async def run(self) -> None: ...

@@ -9,7 +9,6 @@ from storage.errors import InputError
 from storage.events import Ended, Evaluation, Metric, Part, Planned, Record, Trained
 from storage.folder import Folder
 from storage.groups import Group, Row
-from storage.history import Evaluations
 from storage.ledger import Verdict, write_ledger
 from storage.plan import Plan
 from storage.writer import Writer, check_new
@@ -73,4 +72,4 @@ def commit_evaluation(
     metrics = [*_measured(writer, found), *kept]
     files = [tables.write_metrics(writer.folder, "evals", step, metrics)]
     result = Evaluation(step=step, state="done", metrics=metrics, parts=parts, files=files)
-    Evaluations(writer.folder).commit(result, after=None)
+    writer.history.evaluations.commit(result, after=None)

@@ -8,7 +8,6 @@ from typing import Any
 import pyarrow as pa
 from distributed import Client
 
-from dataflow.placement import TRAINER
 from storage import tables
 from storage.comparison.arrays import weight_jobs, weights
 from storage.comparison.result import merge
@@ -29,8 +28,9 @@ from training.planning.assembly import split_updates
 from training.planning.selection import Selection
 from training.preflight import read_inputs
 from training.provenance import recorded_code
+from training.session import Session
 from training.workers.cluster import RunCluster
-from training.workers.generators import Generators
+from training.workers.generators import GeneratorPool
 
 _FILES_A_TASK = 256
 # These decided which rows there are. The rows are now given.
@@ -38,6 +38,7 @@ _FIXED = ("reward.", "filter.", "replay.", "rollout.", "data.", "train.prompts_p
 
 
 def prepare(source: str, out: str, overrides: Sequence[str], client: Client | None = None) -> Driver:
+    """The driver of a new run in `out` that takes the steps of the run `source`. Raises InputError if it cannot."""
     history, folder, keys = History(Folder(source)), Folder(out), keys_of(overrides)
     pins, ranks = history.record.pins, [o.execution.ranks for o in history.outcomes.values() if o.execution]
     if not pins or not ranks or history.record.command not in ("train", "reproduce"):
@@ -62,36 +63,35 @@ def prepare(source: str, out: str, overrides: Sequence[str], client: Client | No
         raise InputError(f"{pins.model} no longer has the weights that the run began with: name them in model.name")
     inputs = replace(inputs, pins=inputs.pins.model_copy(update={"data": pins.data}))
     identity = Record(command="reproduce", source=history.folder.url)
-    return Driver(inputs, folder, identity, CopiedPlans(history, inputs, keys), client)
+    session, plans = Session(folder, config.run.steps), PlanCopier(history, inputs, keys)
+    return Driver(inputs, session, plans, identity=identity, client=client)
 
 
-class CopiedPlans:
-    """Each plan is the original's, but for the train keys in `keys`."""
+class PlanCopier:
+    """The `PlanSource` of a reproduced run. Each plan is that of `source`, but for the train keys in `keys`."""
 
     def __init__(self, source: History, inputs: Inputs, keys: set[str]) -> None:
-        self._source, self._inputs, self._config = source, inputs, inputs.config
+        config, self._source = inputs.config, source
         self._keys = {key.removeprefix("train.") for key in keys if key.startswith("train.")}
         if "algorithm" in self._keys:
-            self._keys |= PRESETS[self._config.train.algorithm].keys()
-        self._selection = Selection(self._config.train.objective.advantage, inputs.code, self._config.filter.groups)
+            self._keys |= PRESETS[config.train.algorithm].keys()
+        self._selection = Selection(config.train.objective.advantage, inputs.code, config.filter.groups)
 
-    async def begin(
+    async def start(
         self,
-        site: RunCluster,
+        inputs: Inputs,
         writer: Writer,
-        history: History,
-        generators: Generators | None,
+        cluster: RunCluster,
+        generators: GeneratorPool | None,
         tasks: asyncio.TaskGroup,
     ) -> None:
-        self._folder = writer.folder
-        cursor, worker = self._source.plans[self._config.run.steps].cursor, next(iter(site.held[TRAINER]))
+        """Copy in the rows that the plans will name."""
+        self._config, self._code, self._folder = inputs.config, inputs.code, writer.folder
+        cursor = self._source.plans[inputs.config.run.steps].cursor
         parts = [part for part in self._source.parts if not part.positions or min(part.positions) < cursor]
         for start in range(0, len(parts), _FILES_A_TASK):
             some = parts[start : start + _FILES_A_TASK]
-            files = [part.file for part in some]
-            await asyncio.wrap_future(
-                site.cluster.apply(worker, "copy", _copy, self._source.folder, writer.folder, files)
-            )
+            await cluster.apply("copy", _copy, self._source.folder, writer.folder, [part.file for part in some])
             writer.commit(Generated(parts=some))
 
     def execution(self, step: int) -> Execution | None:
@@ -108,7 +108,7 @@ class CopiedPlans:
             changes["lr"] = lr = train.lr_at(step, max(self._source.step, self._source.origin.config["run"]["steps"]))
             changes["metrics"] = [Metric(None, "lr", lr) if metric.name == "lr" else metric for metric in plan.metrics]
         if "loss" in self._keys:
-            changes["code"] = self._inputs.code.files
+            changes["code"] = self._code.files
         if self._keys & {"advantage", "average", "updates"}:
             rows = self._rejudged(plan) if "advantage" in self._keys else plan.rows
             changes["updates"] = split_updates(rows, self._config)

@@ -1,4 +1,4 @@
-"""Evaluations of a run's models. Jobs start in step order, and their results are logged in step order."""
+"""Evaluations of a run's models. Jobs start in step order, and their results are reported in step order."""
 
 import asyncio
 import math
@@ -6,24 +6,24 @@ import tempfile
 from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
 
+from rollout.data.prompts import Prompts
 from rollout.engines.config import ADAPTER
 from rollout.records import Sampling
-from rollout.worker import Batch, Draw
+from rollout.worker import Batch, Draw, WrittenBatch
 from storage import tables
 from storage.errors import RunError
 from storage.events import Evaluation, Metric, Part, Saved
-from storage.folder import Folder
-from storage.groups import Group
-from storage.history import Evaluations, History
+from storage.history import History
 from storage.models import model_folder
 from storage.writer import FencedError
 from training.evaluation import harness
 from training.inputs import Inputs
 from training.metrics import as_metrics, evaluation_metrics
 from training.monitoring.progress import SAMPLE_ROWS, Evaluated, Progress
-from training.workers.generators import Generators
+from training.workers.generators import GeneratorPool
 
 
 class _UnscoredError(RunError):
@@ -38,73 +38,75 @@ def pending(history: History, every: bool = False) -> dict[int, Saved | None]:
 
 
 class Evaluator:
-    """Each lane takes one job at a time: a set of generators, or None for a run of `eval.command`."""
+    """Owns the queue of evaluations. Each of `pools` takes one at a time, unless `eval.command` does the work."""
 
-    def __init__(
-        self,
-        inputs: Inputs,
-        folder: Folder,
-        run_id: str,
-        lanes: Sequence[Generators | None],
-        progress: Progress,
-    ) -> None:
-        self._inputs, self._folder, self._run_id, self._progress = inputs, folder, run_id, progress
-        self._config = inputs.config.eval
-        self.results = Evaluations(folder)
-        self.results.refresh()
-        self._lanes: deque[Generators | None] = deque(lanes)
-        self._turns = asyncio.Semaphore(len(lanes))
-        self._unlogged = {step for step, latest in self.results.latest.items() if latest.state == "done"}
-        self._open: set[int] = set()
+    def __init__(self, inputs: Inputs, history: History, pools: Sequence[GeneratorPool], progress: Progress) -> None:
+        self._inputs, self._config, self._progress = inputs, inputs.config.eval, progress
+        self._history, self._folder = history, history.folder
+        # None stands for a run of the command.
+        self._free: deque[GeneratorPool | None] = deque(
+            [None] * self._config.max_concurrent if self._config.command else pools
+        )
+        self._turns = asyncio.Semaphore(len(self._free))
+        self.borrows_generators = any(pool and pool.essential for pool in self._free)
+        """Whether it has no workers or programs of its own, so that the generators are busy while it works."""
+        self._unreported = {step for step, latest in history.evaluations.latest.items() if latest.state == "done"}
+        self._unfinished: set[int] = set()
 
-    async def evaluate(self, step: int, saved: Saved | None) -> None:
-        self._open.add(step)
+    async def evaluate(self, step: int, model: Saved | None) -> None:
+        """Evaluate the `model` of `step`, or with None the starting one, unless another process does."""
+        self._unfinished.add(step)
         async with self._turns:
-            lane = self._lanes.popleft()
+            pool = self._free.popleft()
             try:
-                await self._job(step, saved, lane)
-                if lane and saved:
+                await self._job(step, model, pool)
+                if pool and model:
                     # That model may now be pruned.
-                    await lane.withdraw(saved.path)
+                    await pool.release_files(model.path)
             finally:
-                self._lanes.append(lane)
-        self._open.discard(step)
-        self.flush()
+                self._free.append(pool)
+        self._unfinished.discard(step)
+        self.report_finished()
 
-    def flush(self) -> None:
-        """Log each result that no earlier job is still ahead of."""
-        for step in sorted(step for step in self._unlogged if step < min(self._open, default=math.inf)):
-            self._unlogged.remove(step)
-            result = self.results.done[step]
-            if self.results.commit(Evaluation(step=step, state="logged"), after=result):
+    def report_finished(self) -> None:
+        """Report each result that no earlier job is still ahead of, and commit that it was."""
+        evaluations, earliest = self._history.evaluations, min(self._unfinished, default=math.inf)
+        for step in sorted(step for step in self._unreported if step < earliest):
+            self._unreported.remove(step)
+            result = evaluations.done[step]
+            if evaluations.commit(Evaluation(step=step, state="logged"), after=result):
                 rows = [(part.file, row) for part in result.parts[:1] for row in range(min(part.rows, SAMPLE_ROWS))]
                 self._progress.report(Evaluated(step, result.metrics, rows))
 
-    async def _job(self, step: int, saved: Saved | None, lane: Generators | None) -> None:
-        self.results.refresh()
-        before, leftovers = self.results.latest.get(step), self._files_of(step)
+    async def _job(self, step: int, model: Saved | None, pool: GeneratorPool | None) -> None:
+        evaluations = self._history.evaluations
+        evaluations.refresh()
+        before, leftovers = evaluations.latest.get(step), self._files_of(step)
         claim = Evaluation(step=step, state="running")
-        if self.results.finished(step) or not self.results.commit(claim, after=before):
+        if evaluations.finished(step) or not evaluations.commit(claim, after=before):
             return
         # The claim has fenced whoever wrote these.
         self._folder.remove(leftovers)
-        parts: list[Part] = []
+        result = await self._result(step, model, pool)
+        written, kept = self._files_of(step), [file.path for file in result.committed()]
+        if not evaluations.commit(result, after=claim):
+            self._folder.remove(kept)
+            return
+        self._folder.remove(sorted(set(written) - set(kept)))
+        if result.state == "done":
+            self._unreported.add(step)
+
+    async def _result(self, step: int, model: Saved | None, pool: GeneratorPool | None) -> Evaluation:
         try:
-            metrics = await (self._sample(step, saved, lane, parts) if lane else self._command(step, saved))
+            metrics, parts = await self._sample(step, model, pool) if pool else (await self._command(step, model), [])
             files = [tables.write_metrics(self._folder, "evals", step, metrics)]
-            result = Evaluation(step=step, state="done", metrics=metrics, parts=parts, files=files)
+            return Evaluation(step=step, state="done", metrics=metrics, parts=parts, files=files)
         except RunError as error:
             # What ends the whole run leaves this job interrupted, so that a resume takes it up.
-            if isinstance(error, FencedError) or (lane and lane.essential and not isinstance(error, _UnscoredError)):
+            if isinstance(error, FencedError) or (pool and pool.essential and not isinstance(error, _UnscoredError)):
                 raise
-            result = Evaluation(step=step, state="failed", error=str(error))
             self._progress.warn(f"the evaluation of step {step} failed: {error}")
-        written = self._files_of(step)
-        if self.results.commit(result, after=claim):
-            self._folder.remove(sorted(set(written) - {file.path for file in result.committed()}))
-            self._unlogged |= {step} if result.state == "done" else set()
-        else:
-            self._folder.remove([file.path for file in result.committed()])
+            return Evaluation(step=step, state="failed", error=str(error))
 
     def _files_of(self, step: int) -> list[str]:
         folders = (tables.new_path(table, step).rpartition("/")[0] for table in ("trajectories/eval", "evals"))
@@ -112,34 +114,43 @@ class Evaluator:
             f"{at}/{name}" for at in folders for name in self._folder.names(at) if name.lstrip(".")[:7] == f"{step:06}-"
         ]
 
-    async def _sample(self, step: int, saved: Saved | None, lane: Generators, parts: list[Part]) -> list[Metric]:
-        paths = [file.path for file in saved.files] if saved and lane.version != step else []
-        adapter = [path for path in paths if path.endswith((f"/adapter/{ADAPTER}", "/adapter/adapter_config.json"))]
-        await lane.update(step, adapter or [path for path in paths if path.endswith(".safetensors")])
-        config, rollout = self._config, self._inputs.config.rollout
-        temperature = float(config.samples > 1) if config.temperature is None else config.temperature
-        sampling = Sampling(config.max_new_tokens or rollout.max_new_tokens, temperature, config.top_p)
-        metrics = []
+    async def _sample(self, step: int, model: Saved | None, pool: GeneratorPool) -> tuple[list[Metric], list[Part]]:
+        await pool.load_weights(step, _weight_files(model) if model and pool.version != step else [])
+        metrics, parts = [], []
         for number, (name, prompts) in enumerate(self._inputs.eval_sets.items()):
-            size = max(1, min(rollout.max_batch // config.samples, -(-len(prompts) // lane.size)))
-            common = (self._folder, self._run_id, f"{self._run_id}-e{step}.{number}", "eval", step, sampling)
-            starts, groups = range(0, len(prompts), size), list[Group]()
-            for wave in (starts[n : n + 2 * lane.size] for n in range(0, len(starts), 2 * lane.size)):
-                cuts = [
-                    [Draw(n, 0, prompts[n]) for n in range(start, min(start + size, len(prompts)))] for start in wave
-                ]
-                batches = [
-                    Batch(*common, config.samples, [d for d in cut if self._inputs.fits(d.prompt)]) for cut in cuts
-                ]
-                for written in await asyncio.gather(*(lane.roll(batch, True) for batch in batches if batch.draws)):
-                    parts.append(written.part)
-                    groups += written.groups
+            written = await self._play(step, number, prompts, pool)
+            groups = [group for batch in written for group in batch.groups]
             errors = [error for group in groups for error in group.errors()]
             if errors and not any(group.rewards() for group in groups):
                 raise _UnscoredError(f"no episode of {name} could be scored. The last error:\n{errors[-1]}")
-            numbers = evaluation_metrics(groups, config.samples) | {"skipped_prompts": len(prompts) - len(groups)}
+            numbers = evaluation_metrics(groups, self._config.samples) | {"skipped_prompts": len(prompts) - len(groups)}
             metrics += as_metrics(numbers, name)
-        return metrics
+            parts += [batch.part for batch in written]
+        return metrics, parts
+
+    async def _play(self, step: int, set_number: int, prompts: Prompts, pool: GeneratorPool) -> list[WrittenBatch]:
+        """Sample and score one data set. Only two batches for each generator are in memory at a time."""
+        config, rollout, run_id = self._config, self._inputs.config.rollout, self._history.record.run_id
+        temperature = float(config.samples > 1) if config.temperature is None else config.temperature
+        size = max(1, min(rollout.max_batch // config.samples, math.ceil(len(prompts) / pool.size)))
+
+        def batch_from(start: int) -> Batch:
+            draws = (Draw(n, 0, prompts[n]) for n in range(start, min(start + size, len(prompts))))
+            return Batch(
+                folder=self._folder,
+                run_id=run_id,
+                prefix=f"{run_id}-e{step}.{set_number}",
+                split="eval",
+                version=step,
+                sampling=Sampling(config.max_new_tokens or rollout.max_new_tokens, temperature, config.top_p),
+                group_size=config.samples,
+                draws=[draw for draw in draws if self._inputs.fits(draw.prompt)],
+            )
+
+        batches, written = map(batch_from, range(0, len(prompts), size)), list[WrittenBatch]()
+        while wave := list(islice(batches, 2 * pool.size)):
+            written += await asyncio.gather(*(pool.generate(batch, exclusive=True) for batch in wave if batch.draws))
+        return written
 
     async def _command(self, step: int, saved: Saved | None) -> list[Metric]:
         folder, pins, name = self._folder, self._inputs.pins, f"logs/eval-{step:06}"
@@ -162,3 +173,10 @@ class Evaluator:
             finally:
                 if not folder.is_local and log.exists():
                     folder.share(log, f"{name}.log")
+
+
+def _weight_files(model: Saved) -> list[str]:
+    """What an engine loads of a saved model: its adapter if it has one, and otherwise all of its weights."""
+    paths = [file.path for file in model.files]
+    adapter = [path for path in paths if path.endswith((f"/adapter/{ADAPTER}", "/adapter/adapter_config.json"))]
+    return adapter or [path for path in paths if path.endswith(".safetensors")]

@@ -2,10 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
 
 from dataflow.placement import GENERATOR, Needs
-from rollout.worker import RolloutWorker
 from storage.errors import InputError, RunError
 from storage.events import Record
 from storage.folder import Folder
@@ -13,16 +11,20 @@ from storage.history import History
 from storage.writer import check_new
 from training.evaluation.evaluator import Evaluator, pending
 from training.inputs import Inputs
-from training.monitoring import trackers
+from training.monitoring.trackers import Trackers
 from training.session import Session, background
-from training.workers.cluster import FailurePolicy, open_run_cluster
-from training.workers.generators import Generators
+from training.workers.cluster import open_run_cluster
+from training.workers.failures import FailurePolicy
+from training.workers.roles import RolePools
 
 POLL_SECONDS = 1.0
 
 
 class StandaloneEvaluation:
-    """With `watched`, the results go into that run. Otherwise the model is step 0 of a new one in `folder`."""
+    """What `rollbook eval` runs. It owns a cluster of generators and an evaluator, and has no trainer.
+
+    With `watched`, the results go into that run. Otherwise the model is step 0 of a new one in `folder`.
+    """
 
     def __init__(
         self, inputs: Inputs, folder: Folder, watched: History | None = None, source: str | None = None
@@ -36,34 +38,36 @@ class StandaloneEvaluation:
 
     async def run(self) -> None:
         config, session = self._inputs.config, self.session
-        count = 0 if config.eval.command else config.eval.workers or None
-        needs = Needs({GENERATOR: count}, config.rollout.tensor_parallel)
-        where = (session.folder, f"{session.folder.url}#eval", session.progress)
-        async with open_run_cluster(config.cluster, None, needs, *where) as site, background() as tasks:
-            workers, setup = site.layout.roles[GENERATOR], self._inputs.worker_setup(session.folder)
-            count = min(len(workers), config.eval.max_concurrent if self._watched else 1)
-            budget = FailurePolicy(site)
-            lanes = [
-                Generators(site, budget, GENERATOR, workers[n::count], RolloutWorker, setup, False)
-                for n in range(count)
-            ]
-            await asyncio.gather(*(lane.start() for lane in lanes))
+        generators = 0 if config.eval.command else config.eval.workers or None
+        opening = open_run_cluster(
+            config.cluster,
+            Needs({GENERATOR: generators}, config.rollout.tensor_parallel),
+            client=None,
+            folder=session.folder,
+            owner=f"{session.folder.url}#eval",
+            progress=session.progress,
+        )
+        async with opening as cluster, background() as tasks:
+            pools = RolePools(cluster, self._inputs.worker_setup(session.folder))
+            at_once = config.eval.max_concurrent if self._watched else 1
+            pools.add(GENERATOR, at_most=at_once, policy=FailurePolicy(config.cluster.max_restarts))
+            await pools.start()
             history = self._watched
             if history is None:
-                _, history = session.open(self._inputs.record(Record(command="eval", source=self._source)), site)
+                history = session.open(
+                    self._inputs.record(Record(command="eval", source=self._source)), cluster
+                ).history
             session.opened.set()
-            tracked = trackers.Trackers(config, history.folder, history.record.run_id, session.progress, own_run=True)
-            session.afterwards.enter_context(tracked)
-            for lane in lanes:
-                tasks.create_task(lane.recruit(tasks))
+            trackers = Trackers(config, history.folder, history.record.run_id, session.progress, own_run=True)
+            session.cleanup.enter_context(trackers)
+            pools.replace_lost(tasks)
             session.progress.doing = "evaluate"
-            await self._follow(history, lanes or [None] * config.eval.max_concurrent, tasks)
-            for lane in lanes:
-                await lane.flush()
+            await self._follow(history, Evaluator(self._inputs, history, pools[GENERATOR], session.progress), tasks)
+            await pools.flush()
 
-    async def _follow(self, history: History, lanes: Sequence[Generators | None], tasks: asyncio.TaskGroup) -> None:
-        evaluator = Evaluator(self._inputs, history.folder, history.record.run_id, lanes, self.session.progress)
-        evaluator.flush()
+    async def _follow(self, history: History, evaluator: Evaluator, tasks: asyncio.TaskGroup) -> None:
+        """Evaluate each model as it appears, until the run is over and none is left."""
+        evaluator.report_finished()
         began, jobs = time.time(), dict[int, asyncio.Task[None]]()
         while True:
             history.refresh()

@@ -15,12 +15,16 @@ SAMPLE_ROWS = 8
 
 @dataclass(frozen=True)
 class Note:
+    """A line for the user."""
+
     text: str
     warning: bool = False
 
 
 @dataclass(frozen=True)
 class StepDone:
+    """A step whose outcome is committed."""
+
     step: int
     metrics: list[Metric]
     rows: list[tuple[File, int]]
@@ -33,6 +37,8 @@ class StepDone:
 
 @dataclass(frozen=True)
 class Evaluated:
+    """An evaluation whose result is committed. Its fields are as in `StepDone`."""
+
     step: int
     metrics: list[Metric]
     rows: list[tuple[File, int]]
@@ -40,6 +46,8 @@ class Evaluated:
 
 @dataclass
 class Progress:
+    """Owns what a job is doing now, the news that nobody has shown yet, and the clock of the present step."""
+
     steps: int = 0
     step: int = 0
     doing: str = "starting"

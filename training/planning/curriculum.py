@@ -21,6 +21,8 @@ class Attempt(NamedTuple):
 
 
 class Curriculum:
+    """Owns how each prompt fared when it was last tried, and decides from that which to retire or pass over."""
+
     def __init__(self, config: Config, size: int) -> None:
         """`size` is the number of prompts in an epoch."""
         self._config, self._size = config.filter, size
@@ -38,14 +40,14 @@ class Curriculum:
     def retired(self) -> int:
         return len(self._retired)
 
-    def resume(self, history: History, present: Iterable[str]) -> None:
-        """Take up the run's own state. `present` gives the ids of its prompts, and is read only to use a history."""
+    def resume(self, history: History, prompt_ids: Iterable[str]) -> None:
+        """Take up the run's own state. `prompt_ids` are those of its prompts, and are read only for filter.history."""
         self._cursor, self._retired = history.cursor, dict.fromkeys(history.retired())
         self._learn(history, history.cursor)
         if self._config.retire_above is None:
             self._restore(list(self._retired))
-        elif not history.plans and self._newest:
-            self._newest = {key: self._newest[key] for key in present if key in self._newest}
+        elif not history.planned_step and self._newest:
+            self._newest = {key: self._newest[key] for key in prompt_ids if key in self._newest}
             self._retire(-1)
 
     def skips(self, prompt_id: str, position: int) -> bool:

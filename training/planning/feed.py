@@ -1,9 +1,9 @@
-"""Fresh groups for each step: drawn from the prompts, admitted under the staleness budget, rolled out and committed."""
+"""Fresh groups for each step: drawn from the prompts, admitted under the staleness bound, generated and committed."""
 
 import asyncio
 from collections import Counter, deque
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 from dataflow.admission import Admission
 from rollout.data.prompts import Prompts
@@ -12,136 +12,181 @@ from rollout.worker import Batch, Draw, WrittenBatch
 from storage.errors import RunError
 from storage.events import Generated
 from storage.groups import Group, read_groups
-from storage.history import History
 from storage.ledger import Verdict
 from storage.writer import Writer
 from training.inputs import Inputs
 from training.monitoring.progress import Progress
 from training.planning.curriculum import Curriculum
 from training.planning.selection import Selection
-from training.workers.generators import Generators
+from training.workers.generators import GeneratorPool
 
 BROKEN_STEPS = 3
 ERRORS_SHOWN = 3
 
 
 @dataclass
-class Taken:
-    verdicts: list[Verdict]
-    cursor: int
-    overlong: int
+class FreshGroups:
+    """What one step took from the feed."""
+
+    verdicts: list[Verdict] = field(default_factory=list)
+    cursor: int = 0
+    """The position in the prompt stream just after the last of them."""
+    overlong: int = 0
     """How many prompts on the way there were too long."""
 
 
+@dataclass
+class _Admitted:
+    draw: Draw
+    overlong: int
+    """How many prompts just before it were too long."""
+    was_stored: bool
+    """Whether an earlier driver generated it."""
+    group: asyncio.Future[Group] = field(default_factory=asyncio.Future)
+    """Resolves once the group is committed."""
+
+
 class Feed:
+    """Owns the prompt stream, the admission, and the queue of groups that are admitted and have no fate yet."""
+
     def __init__(
         self,
         inputs: Inputs,
         writer: Writer,
-        generators: Generators,
+        generators: GeneratorPool,
+        *,
         selection: Selection,
         curriculum: Curriculum,
         progress: Progress,
         tasks: asyncio.TaskGroup,
-        history: History,
     ) -> None:
-        self._inputs, self._writer, self._generators, self._selection = inputs, writer, generators, selection
-        self._curriculum, self._progress, self._tasks = curriculum, progress, tasks
-        self._config = config = inputs.config
-        self._staleness = config.rollout.max_staleness or 0
-        self.cursor, steps = history.cursor, config.run.steps - max(history.plans, default=0)
-        waiting = [part for part in history.parts if any(position >= self.cursor for position in part.positions)]
-        stored = read_groups(writer.folder, waiting, writer.record.run_id)
-        self._stored = {group.position: group for group in stored if group.position >= self.cursor}
-        self._groups_each = max(1, config.rollout.max_concurrent // config.rollout.group_size)
-        self.admission = Admission(config.fresh_per_step, self._staleness, steps, self._groups_each * generators.size)
         assert inputs.prompts
-        self._draws = self._stream(inputs.prompts)
-        # In the order of admission: each group, the overlong prompts before it, and whether it was found stored.
-        self._queue: deque[tuple[asyncio.Future[Group], int, bool]] = deque()
-        self._admitted = asyncio.Event()
-        self._written: list[tuple[WrittenBatch, list[asyncio.Future[Group]]]] = []
-        self._broken_steps = BROKEN_STEPS - 1
-        self._errors_shown: set[str] = set()
-        self._spoiled = ("stale", "failed") if history.failed_since_plan else ("stale",)
+        config, history = inputs.config, writer.history
+        self._config, self._fits, self._writer, self._generators = config, inputs.fits, writer, generators
+        self._selection, self._curriculum, self._progress, self._tasks = selection, curriculum, progress, tasks
+        self._staleness = config.rollout.max_staleness or 0
+        self._groups_per_generator = max(1, config.rollout.max_concurrent // config.rollout.group_size)
+        self._admission = Admission(
+            batch=config.fresh_per_step,
+            staleness=self._staleness,
+            steps=config.run.steps - history.planned_step,
+            max_running=self._groups_per_generator * generators.size,
+        )
+        stored = read_groups(writer.folder, history.waiting_parts(), writer.record.run_id)
+        self._stored = {group.position: group for group in stored if group.position >= history.cursor}
+        # What an earlier driver's settings or bugs spoiled must not cost this one a step.
+        self._spoiled_fates = ("stale", "failed") if history.failed_since_plan else ("stale",)
+        self._draws = self._stream(inputs.prompts, history.cursor)
+        self._queue: deque[_Admitted] = deque()
+        self._queued = asyncio.Event()
+        self._uncommitted: list[tuple[WrittenBatch, Sequence[_Admitted]]] = []
+        self._errors = _EpisodeErrors(progress)
         self._open = False
 
     def release(self) -> None:
         """The generators hold the next version. The first call says that they hold the one that the run resumes at."""
         if self._open:
-            self.admission.release()
+            self._admission.release()
         self._open = True
         self._admit_early()
 
-    async def take(self, step: int) -> Taken:
+    async def take(self, step: int) -> FreshGroups:
         """The next groups in the order of admission, up to a batch of them that count."""
-        batch = self.admission.batch
-        taken, spare = Taken([], self.cursor, 0), self._config.filter.max_refill * batch
-        while sum(not verdict.replaced for verdict in taken.verdicts) < batch:
-            while not self._queue:
-                self._admitted.clear()
-                self._admit()
-                await self._admitted.wait()
-            future, overlong, found = self._queue.popleft()
-            verdict = self._selection.judge(await future, step - 1 - self._staleness)
-            # What an earlier driver's settings or bugs spoiled must not cost this one a step.
-            verdict.replaced = found and verdict.fate in self._spoiled
-            if self._config.refill and verdict.fate != "trained" and spare and not verdict.replaced:
-                verdict.replaced, spare = True, spare - 1
+        batch, fresh = self._admission.batch, FreshGroups()
+        refills_left = self._config.filter.max_refill * batch
+        while sum(not verdict.replaced for verdict in fresh.verdicts) < batch:
+            admitted = await self._next_admitted()
+            verdict = self._selection.judge(await admitted.group, oldest=step - 1 - self._staleness)
+            if admitted.was_stored and verdict.fate in self._spoiled_fates:
+                verdict.replaced = True
+            elif self._config.refill and verdict.fate != "trained" and refills_left:
+                verdict.replaced = True
+                refills_left -= 1
             if verdict.replaced:
-                self.admission.refund()
+                self._admission.refund()
                 self._admit_early()
-            taken.verdicts.append(verdict)
-            taken.cursor, taken.overlong = verdict.group.position + 1, taken.overlong + overlong
-        self.cursor = taken.cursor
-        self._report(step, taken.verdicts, starved=not spare)
-        return taken
+            fresh.verdicts.append(verdict)
+            fresh.cursor = admitted.draw.position + 1
+            fresh.overlong += admitted.overlong
+        self._errors.check(step, [verdict.group for verdict in fresh.verdicts])
+        if not refills_left:
+            self._warn_if_starved(step, fresh.verdicts)
+        return fresh
+
+    async def _next_admitted(self) -> _Admitted:
+        while not self._queue:
+            self._queued.clear()
+            self._admit()
+            await self._queued.wait()
+        return self._queue.popleft()
 
     def _admit_early(self) -> None:
         # A synchronous run admits only when its queue is empty, so that timing never decides who shares a batch.
         if self._staleness:
-            self.admission.max_running = self._groups_each * max(self._generators.size, self._generators.present)
+            self._admission.max_running = self._groups_per_generator * max(self._generators.size, self._generators.live)
             self._admit()
 
     def _admit(self) -> None:
-        draws: list[tuple[Draw, asyncio.Future[Group]]] = []
-        while self._open and self.admission.room() > 0:
-            (draw, overlong), future = next(self._draws), asyncio.get_running_loop().create_future()
-            self.admission.submit()
-            self._queue.append((future, overlong, draw.position in self._stored))
-            self._admitted.set()
-            if draw.position in self._stored:
-                future.set_result(self._stored.pop(draw.position))
-                self.admission.accept()
+        new: list[_Admitted] = []
+        while self._open and self._admission.room() > 0:
+            draw, overlong = next(self._draws)
+            admitted = _Admitted(draw, overlong, was_stored=draw.position in self._stored)
+            self._admission.submit()
+            self._queue.append(admitted)
+            self._queued.set()
+            if admitted.was_stored:
+                admitted.group.set_result(self._stored.pop(draw.position))
+                self._admission.accept()
             else:
-                draws.append((draw, future))
-        for together in [[draw] for draw in draws] if self._staleness else [draws] * bool(draws):
-            self._tasks.create_task(self._roll(together))
+                new.append(admitted)
+        if self._staleness:
+            for admitted in new:
+                self._tasks.create_task(self._generate([admitted]))
+        elif new:
+            self._tasks.create_task(self._generate(new))
 
-    async def _roll(self, draws: list[tuple[Draw, asyncio.Future[Group]]]) -> None:
-        rollout, run_id = self._config.rollout, self._writer.record.run_id
-        count = min(self._generators.size, len(draws))
-        sampling = Sampling(rollout.max_new_tokens, rollout.temperature, rollout.top_p)
-        cuts = [draws[len(draws) * n // count : len(draws) * (n + 1) // count] for n in range(count)]
-        common = (self._writer.folder, run_id, run_id, "train", self._generators.version, sampling, rollout.group_size)
-        batches = [Batch(*common, [draw for draw, _ in cut]) for cut in cuts]
-        written = await asyncio.gather(*(self._generators.roll(batch, not self._staleness) for batch in batches))
-        self._written += zip(written, ([future for _, future in cut] for cut in cuts), strict=True)
+    async def _generate(self, admitted: Sequence[_Admitted]) -> None:
+        """Cut `admitted` evenly among the generators, and commit all of it at once."""
+        count = min(self._generators.size, len(admitted))
+        shares = [admitted[len(admitted) * n // count : len(admitted) * (n + 1) // count] for n in range(count)]
+        calls = [self._generators.generate(self._batch(share), exclusive=not self._staleness) for share in shares]
+        written = await asyncio.gather(*calls)
+        self._uncommitted += zip(written, shares, strict=True)
         # Whatever else finishes in this turn of the event loop shares the commit.
         await asyncio.sleep(0)
-        ready, self._written = self._written, []
-        if ready:
-            self._writer.commit(Generated(parts=[one.part for one, _ in ready]))
-        for one, futures in ready:
-            self.admission.accept(len(futures))
-            for future, group in zip(futures, one.groups, strict=True):
-                if not future.done():
-                    future.set_result(group)
+        self._commit()
         self._admit_early()
 
-    def _stream(self, prompts: Prompts) -> Iterator[tuple[Draw, int]]:
-        """Every place in the stream has its prompt, drawn or not, so a resumed run finds its stored groups by place."""
-        epoch, start = divmod(self.cursor, len(prompts))
+    def _batch(self, share: Sequence[_Admitted]) -> Batch:
+        rollout, run_id = self._config.rollout, self._writer.record.run_id
+        return Batch(
+            folder=self._writer.folder,
+            run_id=run_id,
+            prefix=run_id,
+            split="train",
+            version=self._generators.version,
+            sampling=Sampling(rollout.max_new_tokens, rollout.temperature, rollout.top_p),
+            group_size=rollout.group_size,
+            draws=[admitted.draw for admitted in share],
+        )
+
+    def _commit(self) -> None:
+        ready, self._uncommitted = self._uncommitted, []
+        if ready:
+            self._writer.commit(Generated(parts=[written.part for written, _ in ready]))
+        for written, share in ready:
+            self._admission.accept(len(share))
+            for admitted, group in zip(share, written.groups, strict=True):
+                # It is cancelled if the run is being stopped.
+                if not admitted.group.done():
+                    admitted.group.set_result(group)
+
+    def _stream(self, prompts: Prompts, cursor: int) -> Iterator[tuple[Draw, int]]:
+        """The prompts to play from `cursor` on, each with the number of overlong ones just before it.
+
+        Every position has its prompt, drawn or not, so a resumed run finds its stored groups by position.
+        """
+        epoch, start = divmod(cursor, len(prompts))
         overlong = passed_over = 0
         while True:
             order = prompts.order(self._config.run.seed, epoch)
@@ -152,15 +197,33 @@ class Feed:
                     # After an epoch's worth with nothing to draw, any prompt will do.
                     if passed_over <= len(prompts) and self._curriculum.skips(draw.prompt.id, draw.position):
                         continue
-                    if not self._inputs.fits(draw.prompt):
+                    if not self._fits(draw.prompt):
                         overlong += 1
                         continue
                 yield draw, overlong
                 overlong = passed_over = 0
             epoch, start = epoch + 1, 0
 
-    def _report(self, step: int, verdicts: list[Verdict], starved: bool) -> None:
-        groups = [verdict.group for verdict in verdicts]
+    def _warn_if_starved(self, step: int, verdicts: Sequence[Verdict]) -> None:
+        fates = Counter(verdict.fate for verdict in verdicts)
+        if fates["trained"] < self._admission.batch:
+            self._progress.warn(
+                f"step {step} starves: it refilled up to filter.max_refill, and its {len(verdicts)} groups were "
+                f"{', '.join(f'{count} {fate}' for fate, count in fates.most_common())}. "
+                "no_signal means that a group's rewards were all equal: the prompts are too hard or too easy."
+            )
+
+
+class _EpisodeErrors:
+    """Shows the first few kinds of error in episodes, and ends a run in which nothing can be scored."""
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._kinds_shown: set[str] = set()
+        # So a driver's first step has to score something.
+        self._broken_steps = BROKEN_STEPS - 1
+
+    def check(self, step: int, groups: Sequence[Group]) -> None:
         errors = [error for group in groups for error in group.errors()]
         scored = any(group.rewards() for group in groups)
         self._broken_steps = self._broken_steps + 1 if errors and not scored else 0
@@ -168,13 +231,6 @@ class Feed:
             raise RunError(f"no episode of step {step} could be scored. The last error:\n{errors[-1]}")
         for error in errors:
             kind = error.splitlines()[-1].partition(":")[0]
-            if kind not in self._errors_shown and len(self._errors_shown) < ERRORS_SHOWN:
+            if kind not in self._kinds_shown and len(self._kinds_shown) < ERRORS_SHOWN:
                 self._progress.warn(f"step {step}: {len(errors)} episode(s) are unscored, one because of:\n{error}")
-                self._errors_shown.add(kind)
-        fates = Counter(verdict.fate for verdict in verdicts)
-        if starved and fates["trained"] < self.admission.batch:
-            self._progress.warn(
-                f"step {step} starves: it refilled up to filter.max_refill, and its {len(verdicts)} groups were "
-                f"{', '.join(f'{count} {fate}' for fate, count in fates.most_common())}. "
-                "no_signal means that a group's rewards were all equal: the prompts are too hard or too easy."
-            )
+                self._kinds_shown.add(kind)

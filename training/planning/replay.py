@@ -1,6 +1,5 @@
 """Stored groups for each step, from this run or from others."""
 
-import asyncio
 import json
 import random
 from collections import deque
@@ -11,7 +10,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dataflow.errors import WorkerError
-from dataflow.placement import TRAINER
 from rollout.chat.template import Chat
 from rollout.records import derive_seed
 from storage import tables
@@ -32,16 +30,22 @@ GROUPS_A_FILE = 256
 
 
 class Candidate(NamedTuple):
+    """A stored group that may be replayed, and where it is."""
+
     group_id: str
     folder: Folder
     file: File
 
 
 class Replay:
+    """Owns the groups that may be replayed: a fixed set from other runs, and a window on this run's newest."""
+
     def __init__(self, inputs: Inputs, selection: Selection, folder: Folder) -> None:
         """Reads and checks the sources, and changes nothing."""
-        self._inputs, self._selection, self._folder = inputs, selection, folder
-        self._config = config = inputs.config
+        config = inputs.config
+        self._selection, self._folder, self._pins = selection, folder, inputs.pins
+        self._config, self._seed, self._per_step = config.replay, config.run.seed, config.replayed_per_step
+        self._needs_logprobs = config.train.objective.loss != "sft"
         self._query = None if config.replay.query is None else Query(config.replay.query, tables.TRAJECTORIES)
         sources = [folder if name == "self" else Folder(name) for name in config.replay.sources or ["self"]]
         self._own = any(source.url == folder.url for source in sources)
@@ -59,27 +63,27 @@ class Replay:
             raise InputError("replay.fraction is 1, and there is nothing to replay: name a run in replay.sources")
 
     def resume(self, history: History) -> None:
+        """Fill the window as it was when `history` ended."""
         cursor = history.cursor
         found: list[tuple[int, Candidate]] = []
         drawn = [part for part in history.parts if part.positions and self._own]
         for part in sorted(drawn, key=lambda part: max(part.positions), reverse=True):
-            if len(found) >= self._config.replay.window and max(part.positions) < min(found)[0]:
+            if len(found) >= self._config.window and max(part.positions) < min(found)[0]:
                 break
             groups = [g for g in read_groups(self._folder, [part], history.record.run_id) if g.position < cursor]
             found += [(group.position, candidate) for group, candidate in self._own_candidates(groups)]
         self._window.clear()
         self._window.extend(candidate for _, candidate in sorted(found, key=lambda pair: pair[0]))
 
-    async def copy_in(self, site: RunCluster, writer: Writer, history: History) -> None:
+    async def copy_in(self, cluster: RunCluster, writer: Writer) -> None:
         """Copy the other runs' groups into this one, so that it no longer depends on them. A worker moves the rows."""
-        copied = [part for part in history.parts if part.replayed]
+        copied = [part for part in writer.history.parts if part.replayed]
         file_of = {group.id: group.rows[0].file for group in read_groups(self._folder, copied, "")}
         needed = sorted((c for c in self._others if c.group_id not in file_of), key=lambda candidate: candidate.file)
         for start in range(0, len(needed), GROUPS_A_FILE):
-            some, worker = needed[start : start + GROUPS_A_FILE], next(iter(site.held[TRAINER]))
+            some = needed[start : start + GROUPS_A_FILE]
             try:
-                call = site.cluster.apply(worker, "copy", copy_groups, some, self._folder, self._inputs.pins)
-                part = await asyncio.wrap_future(call)
+                part = await cluster.apply("copy", copy_groups, some, self._folder, self._pins)
             except WorkerError as error:
                 raise RunError(f"rows could not be copied from {some[0].folder.url}: {error.cause}") from None
             writer.commit(Generated(parts=[part]))
@@ -92,10 +96,11 @@ class Replay:
             self._window.extend(candidate for _, candidate in self._own_candidates(groups))
 
     def take(self, step: int) -> list[Verdict]:
-        pool, seed = [*self._others, *self._window], self._config.run.seed
-        count = min(self._config.replayed_per_step, len(pool))
+        """The groups that `step` replays. The seed decides which, so a resumed run takes the same."""
+        pool = [*self._others, *self._window]
+        count = min(self._per_step, len(pool))
         if self._window:
-            chosen = random.Random(derive_seed(seed, "replay", step)).sample(pool, count)
+            chosen = random.Random(derive_seed(self._seed, "replay", step)).sample(pool, count)
         else:
             # A fixed set is gone through in turn, so that each group is used once before any is used again.
             chosen = [pool[((step - 1) * count + n) % len(pool)] for n in range(count)]
@@ -126,9 +131,9 @@ class Replay:
     def _scan(self, source: Folder) -> list[Candidate]:
         history = History(source)
         pins = history.record.pins
-        if pins and pins.tokenizer != self._inputs.pins.tokenizer:
+        if pins and pins.tokenizer != self._pins.tokenizer:
             raise InputError(f"replay.sources: {source.url} has another tokenizer, that of {pins.model}")
-        if not pins and self._config.train.objective.loss != "sft":
+        if not pins and self._needs_logprobs:
             raise InputError(
                 f'replay.sources: {source.url} holds text with no logprobs, so it needs train.algorithm="sft"'
             )

@@ -1,1 +1,1 @@
-"""The driver's handles on its workers: the run's cluster, the failure policy, generators and trainer."""
+"""The driver's handles on its workers: the run's cluster, the failure policy, generators, trainer and weight sync."""

@@ -1,19 +1,19 @@
-"""The cluster of one run: which workers it has, what they may be used for, and what happens when they fail."""
+"""The cluster of one run: which workers it has, which role each serves, and the calls on them."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future
-from contextlib import asynccontextmanager, suppress
-from typing import TypeVar
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
 
 from distributed import Client
 
 from dataflow import devices
 from dataflow.cluster import Cluster
-from dataflow.errors import WorkerError, WorkerLostError
+from dataflow.errors import WorkerError
 from dataflow.group import WorkerGroup
 from dataflow.placement import (
-    GENERATOR,
+    MAIN_ROLES,
     TRAINER,
     Layout,
     Needs,
@@ -23,27 +23,40 @@ from dataflow.placement import (
     trainer_order,
     usable,
 )
-from storage.errors import InputError, RunError
+from storage.errors import InputError
 from storage.events import Event, Incident
-from storage.folder import Folder, unique
+from storage.folder import Folder
+from storage.history import RECORD
 from training.config.keys import ClusterConfig
 from training.monitoring.progress import Progress
-from training.provenance import source_version
+from training.workers.checks import check_worker, check_workers
 from training.workers.connecting import open_cluster, wait_for_workers
+from training.workers.failures import FailurePolicy, ruins_process
 
 T = TypeVar("T")
 
 
 class RunCluster:
+    """A run's share of a Dask cluster. It owns which workers each role has now, and every worker group on them."""
+
     def __init__(
-        self, cluster: Cluster, layout: Layout, config: ClusterConfig, folder: Folder, progress: Progress
+        self, dask: Cluster, layout: Layout, config: ClusterConfig, folder: Folder, progress: Progress
     ) -> None:
-        self.cluster, self.layout, self.config, self.folder, self.progress = cluster, layout, config, folder, progress
-        self.held = {role: set(workers) for role, workers in layout.roles.items()}
-        self.groups: set[WorkerGroup] = set()
+        self.dask, self.layout, self.config, self.folder, self.progress = dask, layout, config, folder, progress
+        self.assigned = {role: set(workers) for role, workers in layout.roles.items()}
+        """As `layout.roles`, after the losses and replacements so far."""
         self.commit: Callable[[Event], None] | None = None
         """Records incidents, once there is a run to record them in."""
-        self._vetted: dict[Worker, bool] = {worker: True for workers in self.held.values() for worker in workers}
+        self._groups: set[WorkerGroup] = set()
+        self._passed_check = {worker: True for workers in self.assigned.values() for worker in workers}
+
+    def start_group(
+        self, workers: Sequence[Worker], role: str, cls: Callable[..., Any], /, **arguments: Any
+    ) -> WorkerGroup:
+        """A copy of `cls` on each of `workers`. It lives until it is closed, or the run ends."""
+        group = WorkerGroup(self.dask, workers, role, cls, **arguments)
+        self._groups.add(group)
+        return group
 
     async def call(self, group: WorkerGroup, future: Future[T]) -> T:
         """The result of a call on `group`. Workers that take longer than the limit are given up."""
@@ -51,149 +64,87 @@ class RunCluster:
         try:
             if not (await asyncio.wait([answer], timeout=self.config.call_timeout))[0]:
                 for worker in group.workers:
-                    self.cluster.evict(worker, f"it hung for {self.config.call_timeout:g} s (cluster.call_timeout)")
+                    self.dask.evict(worker, f"it hung for {self.config.call_timeout:g} s (cluster.call_timeout)")
             return await answer
         finally:
             answer.cancel()
 
+    async def apply(self, name: str, function: Callable[..., T], *args: Any) -> T:
+        """Call `function` on one of the trainer's workers, so that the rows it moves do not pass through the driver."""
+        return await asyncio.wrap_future(self.dask.apply(next(iter(self.assigned[TRAINER])), name, function, *args))
+
     async def close(self, group: WorkerGroup) -> None:
         await asyncio.wrap_future(group.close())
-        self.groups.discard(group)
+        self._groups.discard(group)
+
+    async def close_all(self) -> None:
+        await asyncio.gather(*map(self.close, list(self._groups)))
 
     async def discard(self, group: WorkerGroup, error: WorkerError) -> None:
-        """Close a group that has failed. After a CUDA error, its process can never use the device again."""
-        if "CUDA error" in error.cause and not out_of_memory(error):
-            await asyncio.wrap_future(self.cluster.evict(group.workers[error.rank], error.cause))
+        """Close a group that has failed with `error`."""
+        if ruins_process(error):
+            await asyncio.wrap_future(self.dask.evict(group.workers[error.rank], error.cause))
         await self.close(group)
 
-    async def free(self, role: str, share: bool = True) -> list[Worker]:
+    async def free_workers(self, role: str, share: bool = True) -> list[Worker]:
         """Live workers that could take `role` now. Unless they may `share`, they have no other role."""
-        found = usable(await asyncio.wrap_future(self.cluster.workers()))
-        sharing = {GENERATOR, TRAINER} - {role} if share and self.layout.shared else set()
-        taken = {worker for name, workers in self.held.items() if name not in sharing for worker in workers}
+        found = usable(await asyncio.wrap_future(self.dask.workers()))
+        shares_with = set(MAIN_ROLES) - {role} if share and self.layout.shared else set()
+        taken = {worker for name, workers in self.assigned.items() if name not in shares_with for worker in workers}
         free = [worker for worker in found if worker not in taken]
-        if role != TRAINER and not sharing:
+        if role != TRAINER and not shares_with:
             # The trainer forms again only at its next call, and has first claim on one worker for each dead rank.
-            dead = sum(not self.cluster.alive(worker) for worker in self.held[TRAINER])
-            free = [worker for worker in free if worker not in trainer_order(free, dead)[:dead]]
-        width = {len(worker.gpus) for worker in self.layout.roles[role]}
-        free = [worker for worker in free if worker.may(role) and len(worker.gpus) in width]
-        for worker in (worker for worker in free if worker not in self._vetted):
-            try:
-                await _vet(self.cluster, worker, self.folder, "run.json")
-                self._vetted[worker] = True
-            except (InputError, WorkerError) as error:
-                self._vetted[worker] = False
-                self.progress.warn(f"{error}. It is not used.")
-        return [worker for worker in free if self._vetted[worker]]
+            dead = sum(not self.dask.alive(worker) for worker in self.assigned[TRAINER])
+            claimed = trainer_order(free, dead)[:dead]
+            free = [worker for worker in free if worker not in claimed]
+        widths = {len(worker.gpus) for worker in self.layout.roles[role]}
+        return [w for w in free if w.may(role) and len(w.gpus) in widths and await self._passes_check(w)]
 
-    def record(self, role: str, worker: str | None, message: str, recovered_in: float | None = None) -> None:
+    def report_failure(self, error: WorkerError, policy: FailurePolicy) -> None:
+        """Carry out what `policy` decides about `error`: log it, and raise if that is the end."""
+        decision = policy.record(error, self.progress.step + 1)
+        if decision.is_incident:
+            self.record_incident(error.role, error.worker, error.cause)
+        if decision.fatal:
+            raise decision.fatal
+
+    def record_incident(self, role: str, worker: str | None, message: str, recovered_in: float | None = None) -> None:
         step = min(self.progress.step + 1, self.progress.steps)
         if self.commit:
             self.commit(Incident(step=step, role=role, worker=worker, message=message, recovered_in=recovered_in))
         self.progress.warn(f"step {step}: {role}{f' on {worker}' if worker else ''}: {message}")
 
-
-class FailurePolicy:
-    """Decides whether a run outlives a worker's failure."""
-
-    def __init__(self, site: RunCluster) -> None:
-        self._site = site
-        self._count = 0
-        self._first: str | None = None
-        self._lost: set[str] = set()
-        self._last: tuple[int, str] | None = None
-
-    def record(self, error: WorkerError) -> None:
-        """Record `error`, and raise if it ends the run."""
-        site, step = self._site, self._site.progress.step + 1
-        if "InputError" in error.kinds:
-            raise InputError(error.cause)
-        if "DamageError" in error.kinds:
-            raise RunError(error.cause)
-        if isinstance(error, WorkerLostError):
-            # A worker with two roles dies once.
-            if error.worker in self._lost:
-                return
-            self._lost.add(error.worker)
-        self._count += 1
-        self._first = self._first or f"at step {step}, {error}"
-        site.record(error.role, error.worker, error.cause)
-        if "OSError" in error.kinds:
-            raise RunError(f"at step {step}, {error.role} on {error.worker}: {error.cause}\n{RESUME}")
-        if not isinstance(error, WorkerLostError) and not out_of_memory(error):
-            if self._last == (step, error.cause):
-                raise self.give_up("the same failure came back after a restart")
-            self._last = (step, error.cause)
-        if self._count > site.config.max_restarts:
-            raise self.give_up(f"{self._count} failure(s), and cluster.max_restarts is {site.config.max_restarts}")
-
-    def give_up(self, why: str) -> RunError:
-        return RunError(f"{why}. The first failure was {self._first}" if self._first else why)
-
-
-RESUME = "Nothing committed is lost: mend the cause, then run the same command to resume."
-
-
-def out_of_memory(error: WorkerError) -> bool:
-    return bool({"OutOfMemoryError", "MemoryError"} & set(error.kinds)) or "allocate memory" in error.cause
+    async def _passes_check(self, worker: Worker) -> bool:
+        if worker not in self._passed_check:
+            try:
+                await check_worker(self.dask, worker, self.folder, RECORD)
+                self._passed_check[worker] = True
+            except (InputError, WorkerError) as error:
+                self._passed_check[worker] = False
+                self.progress.warn(f"{error}. It is not used.")
+        return self._passed_check[worker]
 
 
 @asynccontextmanager
 async def open_run_cluster(
-    config: ClusterConfig, client: Client | None, needs: Needs, folder: Folder, owner: str, progress: Progress
+    config: ClusterConfig, needs: Needs, *, client: Client | None, folder: Folder, owner: str, progress: Progress
 ) -> AsyncIterator[RunCluster]:
-    """Start or join a cluster, and lay `needs` out on it."""
-    with open_cluster(config, client, owner, lambda: local_specs(needs, devices.visible_gpus())) as cluster:
-        layout = await wait_for_workers(cluster, config, needs, lambda workers: assign_roles(needs, workers))
-        if not cluster.processes:
-            await _vet_all(cluster, [worker for workers in layout.roles.values() for worker in workers], folder)
-        if not cluster.processes or config.dashboard is not False:
-            progress.dashboard = cluster.client.dashboard_link
+    """Start or join a cluster, and lay `needs` out on it. Workers that serve another `owner` are left alone."""
+    with open_cluster(config, client, owner, lambda: local_specs(needs, devices.visible_gpus())) as dask:
+        borrowed = not dask.processes
+        layout = await wait_for_workers(dask, config, needs, lambda workers: assign_roles(needs, workers))
+        if borrowed:
+            await check_workers(dask, [worker for workers in layout.roles.values() for worker in workers], folder)
+        if borrowed or config.dashboard is not False:
+            progress.dashboard = dask.client.dashboard_link
             progress.note(f"Dashboard: {progress.dashboard}")
         progress.note(f"Layout: {layout}")
-        site = RunCluster(cluster, layout, config, folder, progress)
+        cluster = RunCluster(dask, layout, config, folder, progress)
         try:
-            yield site
+            yield cluster
         except BaseException:
             # Our own workers are simply killed.
-            site.groups = set() if cluster.processes else site.groups
+            if borrowed:
+                await cluster.close_all()
             raise
-        finally:
-            await asyncio.gather(*map(site.close, list(site.groups)))
-
-
-async def _vet_all(cluster: Cluster, workers: Sequence[Worker], folder: Folder) -> None:
-    """Check borrowed workers with a file where the run is to be, leaving no trace of it."""
-    probe = f".probe-{unique()}"
-    with folder.provisional():
-        try:
-            folder.write(probe, b"")
-        except OSError as error:
-            raise InputError(f"{folder.url} cannot be written: {error.strerror or error}") from None
-        try:
-            await asyncio.gather(*(_vet(cluster, worker, folder, probe) for worker in set(workers)))
-        finally:
-            with suppress(OSError):
-                folder.remove([probe])
-
-
-async def _vet(cluster: Cluster, worker: Worker, folder: Folder, path: str) -> None:
-    try:
-        theirs = await asyncio.wrap_future(cluster.apply(worker, "check", source_version))
-    except WorkerLostError:
-        raise
-    except WorkerError as error:
-        theirs = f"none that works ({error.cause})"
-    if theirs != (ours := source_version()):
-        raise InputError(f"worker {worker} has another Rollbook: {theirs}, where the driver has {ours}")
-    try:
-        cause = await asyncio.wrap_future(cluster.apply(worker, "check", _unreachable, folder.url, path))
-    except WorkerError as error:
-        cause = error.cause
-    if cause:
-        raise InputError(f"worker {worker} cannot reach the run directory {folder.url}: {cause}")
-
-
-def _unreachable(url: str, path: str) -> str | None:
-    return "it sees another folder, or none; use a shared one or a bucket" if Folder(url).get(path) is None else None
+        await cluster.close_all()

@@ -3,8 +3,10 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from dataflow.errors import WorkerError
 from dataflow.group import WorkerGroup
@@ -13,187 +15,220 @@ from rollout.worker import Batch, WorkerSetup, WrittenBatch
 from storage import tables
 from storage.errors import RunError
 from storage.writer import FencedError
-from training.workers.cluster import FailurePolicy, RunCluster
+from training.workers.cluster import RunCluster
+from training.workers.failures import FailurePolicy
 
-RECRUIT_SECONDS = 1.0
+REPLACE_SECONDS = 1.0
+POLL_SECONDS = 0.05
 # An asynchronous run has a task for each group. Scoring that is this quick does not get a second one.
 LINGER_SECONDS = 0.05
 
 
 @dataclass(eq=False)
-class Member:
+class _Generator:
     worker: Worker
     group: WorkerGroup
     load: int = 0
-    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """How many groups it is playing."""
+    exclusive: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
-class Generators:
-    """Some workers that hold the same weights. With `grows`, every suitable worker that appears is taken in."""
+class GeneratorPool:
+    """Generators that hold the same weights. It owns who they are, their loads, and the version that a newcomer gets.
+
+    With `grows`, every suitable worker that appears is taken in. Otherwise only lost ones are replaced.
+    """
 
     def __init__(
         self,
-        site: RunCluster,
-        budget: FailurePolicy,
+        cluster: RunCluster,
+        policy: FailurePolicy,
+        *,
         role: str,
         workers: Sequence[Worker],
         cls: type,
         setup: WorkerSetup,
         grows: bool,
     ) -> None:
-        self._site, self._budget, self._role, self._cls, self._setup = site, budget, role, cls, setup
-        self._first, self._grows = list(workers), grows
+        self._cluster, self._policy, self._role = cluster, policy, role
+        self._cls, self._setup, self._grows = cls, setup, grows
         self.size = len(workers)
-        self.version = 0
-        self._paths: list[str] = []
-        self._asleep = False
-        self._members: list[Member] = []
-        self._joining = 0
-        self._weights = asyncio.Lock()
-        self._lost_at: list[float] = []
+        """How many were laid out. This, and never who is alive, decides how a synchronous step is cut."""
         self.essential = role == GENERATOR
         """Whether the run ends when these have used up their restarts. Otherwise only their work fails."""
+        self.takes_turns = cluster.layout.takes_turns(role)
+        """Whether these share their workers with the trainer."""
+
+        self._unstarted = list(workers)
+        self._generators: list[_Generator] = []
+        self._joining = 0
+        self._lost_at: list[float] = []
         self._given_up: RunError | None = None
+
+        self.version = 0
+        self._weight_files: list[str] = []
+        self._weights_lock = asyncio.Lock()
+        self._asleep = False
         self._idle, self._idle_since = 0.0, time.monotonic()
 
     @property
-    def present(self) -> int:
-        """How many there are now. `size` is how many were laid out, which decides how a synchronous step is cut."""
-        return len(self._members)
+    def live(self) -> int:
+        """How many there are now."""
+        return len(self._generators)
 
     async def start(self) -> None:
-        workers, self._first = self._first, []
+        """Load the starting model on each worker that was laid out, unless that is done."""
+        workers, self._unstarted = self._unstarted, []
         await asyncio.gather(*(self._join(worker, expected=True) for worker in workers))
 
-    async def recruit(self, tasks: asyncio.TaskGroup) -> None:
-        """For as long as the run lasts, replace workers that are lost."""
+    async def replace_lost(self, tasks: asyncio.TaskGroup) -> None:
+        """For as long as the run lasts, take in workers for those that are lost."""
+        cluster = self._cluster
         while not self._given_up:
-            await asyncio.sleep(RECRUIT_SECONDS)
-            for member in [member for member in self._members if not self._site.cluster.alive(member.worker)]:
-                await self._ask(member, "sleep")
-            missing = self.size - len(self._members) - self._joining
+            await asyncio.sleep(REPLACE_SECONDS)
+            for generator in [g for g in self._generators if not cluster.dask.alive(g.worker)]:
+                # Nothing has told the policy of one that died while idle. Any call on it fails with the cause.
+                await self._call_or_drop(generator, generator.group.sleep())
+            missing = self.size - self.live - self._joining
             if self._grows or missing > 0:
-                free = await self._site.free(self._role, share=missing > 0)
+                free = await cluster.free_workers(self._role, share=missing > 0)
                 for worker in free[:missing] if missing > 0 else free:
-                    self._site.held[self._role].add(worker)
+                    cluster.assigned[self._role].add(worker)
                     tasks.create_task(self._join(worker))
 
-    async def roll(self, batch: Batch, alone: bool) -> WrittenBatch:
-        """Sample, score and write `batch`. If `alone`, it shares its engine with no other such batch."""
+    async def generate(self, batch: Batch, *, exclusive: bool) -> WrittenBatch:
+        """Sample, score and write `batch`. If `exclusive`, it shares its engine with no other such batch."""
         while True:
-            member = await self._least_loaded()
+            generator = await self._least_loaded()
             # A new name for each attempt, so a late write by a worker given up for dead is never the one committed.
             batch = replace(batch, path=tables.new_path(f"trajectories/{batch.split}", batch.version))
-            self._count(member, len(batch.draws))
+            self._add_load(generator, len(batch.draws))
             try:
-                async with member.turn if alone else nullcontext():
-                    one = member.group[0]
-                    if batch.split == "eval":
-                        return await self._site.call(member.group, one.evaluate(batch))
-                    written = await self._site.call(member.group, one.generate(batch, 0 if alone else LINGER_SECONDS))
-                    return written or await self._site.call(member.group, one.score(batch.path))
+                async with generator.exclusive if exclusive else nullcontext():
+                    return await self._generate_on(generator.group, batch, 0 if exclusive else LINGER_SECONDS)
             except WorkerError as error:
-                await self._drop(member, error)
+                await self._drop(generator, error)
             finally:
-                self._count(member, -len(batch.draws))
+                self._add_load(generator, -len(batch.draws))
 
-    async def update(self, version: int, paths: Sequence[str]) -> list[str]:
-        """Move every generator to `version`. Returns the files that a newcomer no longer needs."""
-        async with self._weights:
-            old = self._paths if paths else []
-            self.version, self._paths, self._asleep = version, list(paths) or self._paths, False
-            await asyncio.gather(*(self._ask(m, "update", version, self._site.folder, paths) for m in self._members))
+    async def load_weights(self, version: int, paths: Sequence[str]) -> list[str]:
+        """Wake every generator, at `version`. Returns the files that a newcomer no longer needs.
+
+        With no `paths`, the weights are those of the version before.
+        """
+        async with self._weights_lock:
+            old = self._weight_files if paths else []
+            self.version, self._weight_files, self._asleep = version, list(paths) or self._weight_files, False
+            folder = self._cluster.folder
+            calls = [self._call_or_drop(g, g.group.update(version, folder, paths)) for g in self._generators]
+            await asyncio.gather(*calls)
         return old
 
-    async def withdraw(self, under: str) -> list[str]:
-        """Stop giving newcomers the weights' files `under` a path, and return them. The next update must bring more."""
-        async with self._weights:
-            old = [path for path in self._paths if path.startswith(f"{under}/")]
-            self._paths = [path for path in self._paths if path not in old]
+    async def release_files(self, under: str) -> list[str]:
+        """Stop giving newcomers the weights' files `under` a path, and return them. The next load must bring more."""
+        async with self._weights_lock:
+            old = [path for path in self._weight_files if path.startswith(f"{under}/")]
+            self._weight_files = [path for path in self._weight_files if path not in old]
         return old
 
     async def sleep(self) -> None:
-        """Give the GPUs that generators share with the trainer over to it."""
-        if not self._asleep and self._site.layout.shared:
+        """Give the GPUs that these share with the trainer over to it."""
+        if self.takes_turns and not self._asleep:
             self._asleep = True
-            await asyncio.gather(*(self._ask(member, "sleep") for member in self._members if member.worker.gpus))
+            await asyncio.gather(*(self._call_or_drop(g, g.group.sleep()) for g in self._generators if g.worker.gpus))
 
     async def flush(self) -> None:
-        for member in list(self._members):
+        """Wait for the dumps that are still being written. The run is over, so a lost worker no longer matters."""
+        for generator in list(self._generators):
             try:
-                await self._site.call(member.group, member.group.flush())
+                await self._cluster.call(generator.group, generator.group.flush())
             except WorkerError as error:
                 if "RunError" in error.kinds:
                     raise RunError(error.cause) from None
 
     def idle_seconds(self) -> float:
         """How long the average generator has had nothing to do, since this was last asked."""
-        self._count(None, 0)
+        self._count_idle_time()
         idle, self._idle = self._idle, 0.0
         return idle
 
-    def _count(self, member: Member | None, change: int) -> None:
-        now = time.monotonic()
-        self._idle += (now - self._idle_since) * sum(not m.load for m in self._members) / max(1, len(self._members))
+    def _add_load(self, generator: _Generator, groups: int) -> None:
+        self._count_idle_time()
+        generator.load += groups
+
+    def _count_idle_time(self) -> None:
+        now, idle = time.monotonic(), sum(not generator.load for generator in self._generators)
+        self._idle += (now - self._idle_since) * idle / max(1, self.live)
         self._idle_since = now
-        if member:
-            member.load += change
 
-    async def _ask(self, member: Member, method: str, *args: object) -> None:
+    async def _generate_on(self, group: WorkerGroup, batch: Batch, linger: float) -> WrittenBatch:
+        if batch.split == "eval":
+            return await self._cluster.call(group, group[0].evaluate(batch))
+        written = await self._cluster.call(group, group[0].generate(batch, linger))
+        return written or await self._cluster.call(group, group[0].score(batch.path))
+
+    async def _call_or_drop(self, generator: _Generator, call: Future[Any]) -> None:
         try:
-            await self._site.call(member.group, getattr(member.group, method)(*args))
+            await self._cluster.call(generator.group, call)
         except WorkerError as error:
-            await self._drop(member, error)
+            await self._drop(generator, error)
 
-    async def _least_loaded(self) -> Member:
+    async def _least_loaded(self) -> _Generator:
         waited = 0.0
-        while not self._members:
+        while not self._generators:
             if self._given_up:
                 raise self._given_up
-            if waited > self._site.config.timeout:
-                raise self._budget.give_up(f"no {self._role} is left, and none came within {waited:.0f} s")
-            await asyncio.sleep(0.05)
-            waited = 0.0 if self._joining else waited + 0.05
-        return min(self._members, key=lambda member: member.load)
+            if waited > self._cluster.config.timeout:
+                raise self._policy.give_up(f"no {self._role} is left, and none came within {waited:.0f} s")
+            await asyncio.sleep(POLL_SECONDS)
+            waited = 0.0 if self._joining else waited + POLL_SECONDS
+        return min(self._generators, key=lambda generator: generator.load)
 
     async def _join(self, worker: Worker, expected: bool = False) -> None:
-        site = self._site
-        threads = site.layout.threads(self._role, worker)
-        group = WorkerGroup(
-            site.cluster, [worker], self._role, self._cls, self._setup, self._role, len(self._members) + self._joining,
-            threads, worker.gpus, site.layout.shared,
-        )  # fmt: skip
-        site.groups.add(group)
-        member = Member(worker, group)
+        cluster = self._cluster
+        group = cluster.start_group(
+            [worker],
+            self._role,
+            self._cls,
+            setup=self._setup,
+            role=self._role,
+            rank=self.live + self._joining,
+            threads=cluster.layout.threads(self._role, worker),
+            gpus=worker.gpus,
+            shared=cluster.layout.shared,
+        )
+        generator = _Generator(worker, group)
         self._joining += 1
         try:
-            await site.call(group, group.ready)
-            async with self._weights:
+            await cluster.call(group, group.ready)
+            async with self._weights_lock:
                 if self.version:
-                    await site.call(group, group.update(self.version, site.folder, self._paths))
+                    await cluster.call(group, group.update(self.version, cluster.folder, self._weight_files))
                 if self._asleep:
-                    await site.call(group, group.sleep())
-                self._members.append(member)
+                    await cluster.call(group, group.sleep())
+                self._generators.append(generator)
         except WorkerError as error:
-            self._members.append(member)
-            await self._drop(member, error)
+            await self._discard(generator, error)
         else:
             if not expected:
                 took = time.monotonic() - self._lost_at.pop(0) if self._lost_at else 0.0
-                site.record(self._role, str(worker), f"joined at version {self.version}", recovered_in=took)
+                cluster.record_incident(self._role, str(worker), f"joined at version {self.version}", recovered_in=took)
         finally:
             self._joining -= 1
 
-    async def _drop(self, member: Member, error: WorkerError) -> None:
-        if member not in self._members:
-            return
-        self._members.remove(member)
+    async def _drop(self, generator: _Generator, error: WorkerError) -> None:
+        # Every call that was in flight on it fails, and only the first counts.
+        if generator in self._generators:
+            self._generators.remove(generator)
+            await self._discard(generator, error)
+
+    async def _discard(self, generator: _Generator, error: WorkerError) -> None:
         self._lost_at.append(time.monotonic())
         try:
-            self._budget.record(error)
-        except RunError as verdict:
-            if self.essential or isinstance(verdict, FencedError):
+            self._cluster.report_failure(error, self._policy)
+        except RunError as fatal:
+            if self.essential or isinstance(fatal, FencedError):
                 raise
-            self._given_up = verdict
-        await self._site.discard(member.group, error)
-        self._site.held[self._role].discard(member.worker)
+            self._given_up = fatal
+        await self._cluster.discard(generator.group, error)
+        self._cluster.assigned[self._role].discard(generator.worker)

@@ -11,18 +11,20 @@ from dataflow.group import Each, WorkerGroup
 from dataflow.placement import TRAINER, Worker, trainer_order
 from storage.events import Execution, Planned, Saved
 from storage.folder import File, unique
-from storage.history import History
 from storage.writer import SCRATCH, Writer
 from training.inputs import Inputs
 from training.trainer.messages import MICRO_BATCH_TOKENS, PolicySetup, Result
-from training.workers.cluster import FailurePolicy, RunCluster, out_of_memory
+from training.workers.cluster import RunCluster
+from training.workers.failures import FailurePolicy, out_of_memory
 
 T = TypeVar("T")
 
 
 class Trainer:
-    def __init__(self, site: RunCluster, budget: FailurePolicy, cls: type | None, inputs: Inputs) -> None:
-        self._site, self._budget, self._cls, self._config = site, budget, cls or _rank, inputs.config
+    """The trainer's ranks as one object. It owns their worker group, and keeps it at the log's last step."""
+
+    def __init__(self, cluster: RunCluster, policy: FailurePolicy, cls: type | None, inputs: Inputs) -> None:
+        self._cluster, self._policy, self._cls, self._config = cluster, policy, cls or _rank, inputs.config
         config = inputs.config
         self._setup = PolicySetup(
             model=inputs.pins.model,
@@ -34,10 +36,10 @@ class Trainer:
             # Compiled layers would not call the hooks that dump their tensors.
             compile=config.train.compile and not config.track.tensors.modules,
             cpu_offload=config.train.cpu_offload,
-            shares_device=site.layout.shared,
+            shares_device=cluster.layout.shared,
             chat_template=inputs.chat_template,
         )
-        self._workers = site.layout.roles[TRAINER]
+        self._workers = cluster.layout.roles[TRAINER]
         self._wanted = len(self._workers)
         self.micro_batch_tokens = (
             config.train.micro_batch_tokens or MICRO_BATCH_TOKENS["gpu" if self._workers[0].gpus else "cpu"]
@@ -46,18 +48,18 @@ class Trainer:
         """Set once memory has run out: no micro-batch is larger from then on."""
         self._past_ceiling: int | None = None
         """The same for steps that are rolled forward, whose rounding it would change. Set only if they did not fit."""
-        self._checkpoints: dict[int, Saved] = {}
         self._group: WorkerGroup | None = None
         self._writer: Writer | None = None
         self._current = False
+        """Whether the group has reached the log's last step."""
 
     async def start(self) -> None:
         """Load the starting model. This needs no run directory."""
-        await self._guarded(lambda group: asyncio.sleep(0))
+        await self._with_recovery(lambda group: asyncio.sleep(0))
 
-    async def catch_up(self, writer: Writer, checkpoints: dict[int, Saved]) -> None:
-        """Reach the last step that the log has an outcome for. The keeper goes on adding to `checkpoints`."""
-        self._writer, self._checkpoints, self._current = writer, checkpoints, False
+    async def catch_up(self, writer: Writer) -> None:
+        """Reach the last step that the log has an outcome for."""
+        self._writer, self._current = writer, False
         await self.start()
 
     @property
@@ -67,24 +69,29 @@ class Trainer:
     async def resize(self, ranks: int) -> None:
         """Go on with `ranks` of the workers that were laid out."""
         if self._group:
-            await self._site.close(self._group)
-            self._group, self._workers, self._wanted = None, self._site.layout.roles[TRAINER][:ranks], ranks
+            await self._cluster.close(self._group)
+            self._group, self._workers, self._wanted = None, self._cluster.layout.roles[TRAINER][:ranks], ranks
 
-    async def train(self, planned: Planned, like: Execution | None = None) -> tuple[Result, Execution]:
+    async def train(self, planned: Planned, required: Execution | None = None) -> tuple[Result, Execution]:
+        """Take a committed step, executed as `required` or else as the config says. Also returns how it was."""
+
         async def work(group: WorkerGroup) -> tuple[Result, Execution]:
-            threads = self._site.layout.threads(TRAINER, group.workers[0])
+            threads = self._cluster.layout.threads(TRAINER, group.workers[0])
             own = Execution(ranks=len(group), threads=threads, micro_batch_tokens=self.micro_batch_tokens)
-            execution = self._possible(like or own, self._ceiling)
-            call = group.train(self._site.folder, planned.plan, execution, self._config.track.tensors)
-            return (await self._site.call(group, call))[0], execution
+            execution = self._possible(required or own, self._ceiling)
+            call = group.train(self._cluster.folder, planned.plan, execution, self._config.track.tensors)
+            return (await self._cluster.call(group, call))[0], execution
 
-        return await self._guarded(work)
+        return await self._with_recovery(work)
 
     async def publish(self, step: int) -> list[str]:
-        async def work(group: WorkerGroup) -> list[str]:
-            return (await self._site.call(group, group.publish(self._site.folder, f"{SCRATCH}/{step}-{unique()}")))[0]
+        """Write the weights for the generators, and return their paths."""
 
-        return await self._guarded(work)
+        async def work(group: WorkerGroup) -> list[str]:
+            call = group.publish(self._cluster.folder, f"{SCRATCH}/{step}-{unique()}")
+            return (await self._cluster.call(group, call))[0]
+
+        return await self._with_recovery(work)
 
     async def save(self, what: Literal["checkpoint", "model"], step: int) -> Saved:
         """Write the present state, durably. It is not yet committed."""
@@ -92,7 +99,7 @@ class Trainer:
         async def work(group: WorkerGroup) -> Saved:
             return await self._seal(group, what, step, await self._write(group, what, step))
 
-        return await self._guarded(work)
+        return await self._with_recovery(work)
 
     async def begin_checkpoint(self, step: int) -> Callable[[], Awaitable[Saved | None]]:
         """Write a checkpoint, and return what makes it durable while training goes on. A lost rank loses it."""
@@ -100,35 +107,36 @@ class Trainer:
         async def work(group: WorkerGroup) -> tuple[WorkerGroup, str]:
             return group, await self._write(group, "checkpoint", step)
 
-        group, path = await self._guarded(work)
+        group, path = await self._with_recovery(work)
 
         async def finish() -> Saved | None:
             try:
                 return await self._seal(group, "checkpoint", step, path)
             except WorkerError as error:
                 if "OSError" in error.kinds:
-                    self._budget.record(error)
+                    self._cluster.report_failure(error, self._policy)
                 return None
 
         return finish
 
-    def record(self, message: str) -> None:
-        self._site.record(TRAINER, None, message)
+    def record_incident(self, message: str, recovered_in: float | None = None) -> None:
+        self._cluster.record_incident(TRAINER, None, message, recovered_in)
 
     async def _write(self, group: WorkerGroup, what: str, step: int) -> str:
         path = f"{what}s/step-{step:06}-{unique()}"
-        await self._site.call(group, group.save(self._site.folder, what, path))
+        await self._cluster.call(group, group.save(self._cluster.folder, what, path))
         return path
 
     async def _seal(self, group: WorkerGroup, what: Literal["checkpoint", "model"], step: int, path: str) -> Saved:
-        files: list[list[File]] = await self._site.call(group, group.seal(self._site.folder, path))
+        files: list[list[File]] = await self._cluster.call(group, group.seal(self._cluster.folder, path))
         return Saved(what=what, step=step, path=path, files=[file for own in files for file in own])
 
     def _possible(self, execution: Execution, ceiling: int | None) -> Execution:
         tokens = min(execution.micro_batch_tokens, ceiling or execution.micro_batch_tokens)
         return Execution(ranks=len(self._workers), threads=execution.threads, micro_batch_tokens=tokens)
 
-    async def _guarded(self, work: Callable[[WorkerGroup], Awaitable[T]]) -> T:
+    async def _with_recovery(self, work: Callable[[WorkerGroup], Awaitable[T]]) -> T:
+        """Do `work` on ranks that are current. After each failure that the policy allows, form them and try again."""
         failed_at, losses = None, 0
         while True:
             try:
@@ -138,92 +146,92 @@ class Trainer:
                 group = self._group or await self._form()
                 if failed_at is not None:
                     message = f"formed again with {len(group)} rank(s)"
-                    self._site.record(TRAINER, None, message, recovered_in=time.monotonic() - failed_at)
+                    self.record_incident(message, recovered_in=time.monotonic() - failed_at)
                     failed_at = None
                 return await work(group)
             except WorkerError as raised:
                 failed_at, error = failed_at or time.monotonic(), await self._blame(raised)
-            self._budget.record(error)
+            self._cluster.report_failure(error, self._policy)
             losses += isinstance(error, WorkerLostError) and self._current
             # On a CPU, running out of memory looks like a rank that dies again and again at one step.
             if out_of_memory(error) or losses > 2:
                 self._ceiling = max(1, (self._ceiling or self.micro_batch_tokens) // 2)
                 if out_of_memory(error) and not self._current:
                     self._past_ceiling = self._ceiling
-                self._site.record(TRAINER, None, f"trying micro-batches of {self._ceiling} tokens")
+                self.record_incident(f"trying micro-batches of {self._ceiling} tokens")
             if self._group:
-                await self._site.discard(self._group, error)
+                await self._cluster.discard(self._group, error)
             self._group, self._workers = None, await self._replacements()
 
     async def _blame(self, error: WorkerError) -> WorkerError:
         """When a rank dies, the first to say so is often a peer with a broken connection."""
         if len(self._workers) > 1 and not isinstance(error, WorkerLostError):
             await asyncio.sleep(0.2)
-            await asyncio.wrap_future(self._site.cluster.workers())
+            await asyncio.wrap_future(self._cluster.dask.workers())
             for rank, worker in enumerate(self._workers):
-                if not self._site.cluster.alive(worker):
+                if not self._cluster.dask.alive(worker):
                     return WorkerLostError(TRAINER, rank, str(worker), "its worker has died")
         return error
 
     async def _replacements(self) -> list[Worker]:
-        site, deadline = self._site, time.monotonic() + self._site.config.timeout
+        """The workers to form on next: as many as are wanted, or fewer if no more come in time."""
+        cluster, patience = self._cluster, self._cluster.config.timeout
+        deadline = time.monotonic() + patience
         while True:
-            free = await site.free(TRAINER)
-            alive = [worker for worker in self._workers if site.cluster.alive(worker)]
+            free = await cluster.free_workers(TRAINER)
+            alive = [worker for worker in self._workers if cluster.dask.alive(worker)]
             free = [w for w in free if not any(w.gpus and (w.host, w.gpus) == (a.host, a.gpus) for a in alive)]
             workers = (alive + trainer_order(free, self._wanted))[: self._wanted]
             if len(workers) == self._wanted or (workers and time.monotonic() > deadline):
-                site.held[TRAINER] = set(workers)
+                cluster.assigned[TRAINER] = set(workers)
                 return workers
             if time.monotonic() > deadline:
-                raise self._budget.give_up(f"no trainer rank is left, and none came within {site.config.timeout:g} s")
+                raise self._policy.give_up(f"no trainer rank is left, and none came within {patience:g} s")
             await asyncio.sleep(0.1)
 
     async def _form(self) -> WorkerGroup:
-        site, workers = self._site, self._workers
+        cluster, workers = self._cluster, self._workers
         self._current = False
-        self._group = group = WorkerGroup(
-            site.cluster,
+        self._group = group = cluster.start_group(
             workers,
             TRAINER,
             self._cls,
-            self._setup,
+            setup=self._setup,
             rank=Each(range(len(workers))),
             ranks=len(workers),
             ip=Each(_addresses(workers)),
             gpus=Each([worker.gpus for worker in workers]),
-            threads=site.layout.threads(TRAINER, workers[0]),
-            timeout=site.config.call_timeout,
+            threads=cluster.layout.threads(TRAINER, workers[0]),
+            timeout=cluster.config.call_timeout,
         )
-        site.groups.add(group)
-        ip, port = await site.call(group, group[0].listen())
-        plain = (await site.call(group, group.join(ip, port, self._config.track.tensors.modules)))[0]
+        ip, port = await cluster.call(group, group[0].listen())
+        plain = (await cluster.call(group, group.join(ip, port, self._config.track.tensors.modules)))[0]
         if plain and not self._writer:
-            site.progress.note(f"This model is trained on plain rows, not prefix trees: {plain}.")
+            cluster.progress.note(f"This model is trained on plain rows, not prefix trees: {plain}.")
         return group
 
     async def _roll_forward(self, writer: Writer) -> None:
-        site, history, checkpoints = self._site, History(writer.folder), self._checkpoints
-        while (saved := checkpoints.get(max(checkpoints, default=0))) and not await self._restore(saved):
-            checkpoints.pop(saved.step, None)
-            writer.remove(saved)
+        cluster, history = self._cluster, writer.history
+        while (checkpoint := history.newest("checkpoint")) and not await self._restore(checkpoint):
+            writer.remove(checkpoint)
         group = self._group or await self._form()
-        for step in range(saved.step + 1 if saved else 1, history.step + 1):
-            site.progress.doing, outcome = f"rolling forward through step {step}", history.outcomes[step]
+        for planned, outcome in history.steps_after(checkpoint.step if checkpoint else 0):
+            cluster.progress.doing = f"rolling forward through step {outcome.step}"
             if any(outcome.applied) and outcome.execution:
-                plan, execution = history.plans[step].plan, self._possible(outcome.execution, self._past_ceiling)
-                await site.call(group, group.roll_forward(site.folder, plan, execution, outcome.applied))
+                execution = self._possible(outcome.execution, self._past_ceiling)
+                await cluster.call(group, group.roll_forward(cluster.folder, planned.plan, execution, outcome.applied))
 
     async def _restore(self, checkpoint: Saved) -> bool:
+        """Load `checkpoint`, and say whether it was whole."""
         group = self._group or await self._form()
         try:
-            await self._site.call(group, group.restore(self._site.folder, checkpoint))
+            await self._cluster.call(group, group.restore(self._cluster.folder, checkpoint))
         except WorkerError as error:
             if "DamageError" not in error.kinds:
                 raise
-            self._site.record(TRAINER, None, f"{error.cause}. Going back to the checkpoint before it.")
+            self.record_incident(f"{error.cause}. Going back to the checkpoint before it.")
             # Other ranks may have loaded their part of it.
-            await self._site.close(group)
+            await self._cluster.close(group)
             self._group = None
         return self._group is not None
 

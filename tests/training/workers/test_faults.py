@@ -14,7 +14,7 @@ from storage.writer import Writer
 from tests import faulty
 from tests.runs import TASK, distance, history, table, uncommitted, until
 from training.config.loading import load_config
-from training.driver import Workers, prepare
+from training.driver import prepare
 from training.job import Job
 
 LONG = ("run.steps=10", "checkpoint.every=4", "rollout.workers=2", "train.workers=2")
@@ -36,9 +36,7 @@ def whole_cluster(client):
 @pytest.fixture
 def with_rank(settings, client, tmp_path):
     def with_rank(rank, *overrides):
-        driver = prepare(
-            load_config(None, *settings, f"run.dir={tmp_path}/run", *overrides), client, Workers(rank=rank)
-        )
+        driver = prepare(load_config(None, *settings, f"run.dir={tmp_path}/run", *overrides), client, {"trainer": rank})
         return Job(driver.session, driver.run).wait(show=False)
 
     return with_rank

@@ -1,0 +1,65 @@
+"""Every role but the trainer's, as a map from its name to its pools of workers."""
+
+import asyncio
+from collections.abc import Iterator, Mapping
+
+from rollout.worker import RolloutWorker, WorkerSetup
+from training.workers.cluster import RunCluster
+from training.workers.failures import FailurePolicy
+from training.workers.generators import GeneratorPool
+
+
+class RolePools:
+    """Owns a run's pools, and starts, maintains and ends them all alike.
+
+    A new role is an entry in `dataflow.placement.ROLES`, a count in `Config.needs`, and a call of `add`.
+    """
+
+    def __init__(self, cluster: RunCluster, setup: WorkerSetup, classes: Mapping[str, type] | None = None) -> None:
+        """`classes` says, by role, what runs on a worker if that is not a `RolloutWorker`."""
+        self._cluster, self._setup, self._classes = cluster, setup, classes or {}
+        self._pools: dict[str, list[GeneratorPool]] = {}
+
+    def add(self, role: str, *, at_most: int = 1, policy: FailurePolicy | None = None, grows: bool = False) -> None:
+        """Divide the workers of `role` among `at_most` pools. With no `policy`, each counts its own failures."""
+        workers = self._cluster.layout.roles[role]
+        count = min(at_most, len(workers))
+        self._pools[role] = [
+            GeneratorPool(
+                self._cluster,
+                policy or FailurePolicy(self._cluster.config.max_restarts),
+                role=role,
+                workers=workers[number::count],
+                cls=self._classes.get(role, RolloutWorker),
+                setup=self._setup,
+                grows=grows,
+            )
+            for number in range(count)
+        ]
+
+    def __getitem__(self, role: str) -> list[GeneratorPool]:
+        return self._pools[role]
+
+    def __iter__(self) -> Iterator[GeneratorPool]:
+        return (pool for pools in self._pools.values() for pool in pools)
+
+    async def start_before_trainer(self) -> None:
+        """Start the pools that take turns with the trainer. vLLM wants its whole share of a GPU free when it starts."""
+        await asyncio.gather(*(pool.start() for pool in self if pool.takes_turns))
+        await self.sleep()
+
+    async def start(self) -> None:
+        await asyncio.gather(*(pool.start() for pool in self))
+
+    def replace_lost(self, tasks: asyncio.TaskGroup) -> None:
+        for pool in self:
+            tasks.create_task(pool.replace_lost(tasks))
+
+    async def sleep(self) -> None:
+        """Give the trainer the GPUs that it shares."""
+        for pool in self:
+            await pool.sleep()
+
+    async def flush(self) -> None:
+        for pool in self:
+            await pool.flush()

@@ -1,0 +1,57 @@
+"""From the trainer's weights to the generators', through files in the run's scratch folder."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from storage.folder import Folder
+from storage.writer import SCRATCH
+from training.monitoring.progress import Progress
+from training.workers.generators import GeneratorPool
+from training.workers.trainer import Trainer
+
+
+class WeightSync:
+    """Brings the generators to each version in turn. It owns that order, and deletes each version's files after use.
+
+    A version whose weights have not `changed` is only renumbered, and needs no file.
+    """
+
+    def __init__(
+        self, trainer: Trainer, generators: GeneratorPool, folder: Folder, progress: Progress, tasks: asyncio.TaskGroup
+    ) -> None:
+        self.generators = generators
+        self._trainer, self._folder, self._progress, self._tasks = trainer, folder, progress, tasks
+        self._loading: asyncio.Task[None] | None = None
+
+    async def sync(self, version: int, changed: bool) -> None:
+        """Return once the generators hold `version`."""
+        with self._progress.phase("publish"):
+            if changed:
+                # The new file then takes the old one's pages, which a virtual machine fills three times as fast.
+                self._folder.remove(await self.generators.release_files(SCRATCH))
+            await self._load(version, await self._trainer.publish(version) if changed else [])
+
+    async def sync_in_background(self, version: int, changed: bool, then: Callable[[], Awaitable[None]]) -> None:
+        """Return once the trainer has written `version`.
+
+        The generators load it after the version before, and get no later one until `then` has run.
+        """
+        with self._progress.phase("publish"):
+            paths = await self._trainer.publish(version) if changed else []
+        previous = self._loading
+
+        async def load() -> None:
+            if previous:
+                await previous
+            await self._load(version, paths)
+            await then()
+
+        self._loading = self._tasks.create_task(load())
+
+    async def wait(self) -> None:
+        """Wait for whatever goes on in the background."""
+        if self._loading:
+            await self._loading
+
+    async def _load(self, version: int, paths: list[str]) -> None:
+        self._folder.remove(await self.generators.load_weights(version, paths))
