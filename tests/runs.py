@@ -43,3 +43,10 @@ def uncommitted(run):
     found = {str(path.relative_to(run.path)) for path in Path(run.path).rglob("*") if path.is_file()}
     found -= {file.path for file in history(run).files()} | {"run.json", "tensors/zarr.json", "tensors/steps/zarr.json"}
     return sorted(path for path in found if "/." in path or not path.startswith(("log/", "logs/", "tensors/dumps/")))
+
+
+def joined(run):
+    """The ledger, with each row's trajectory."""
+    return table(run.ledger()).merge(
+        table(run.trajectories()).drop(columns=["group_id", "prompt_id"]), on="trajectory_id"
+    )

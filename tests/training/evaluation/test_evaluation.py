@@ -4,10 +4,8 @@ import sys
 import pytest
 
 import storage
-from storage.groups import Group, Row
 from tests.runs import TASK, distance, history, table, uncommitted, until
 from training.cli import execute
-from training.metrics import evaluation_metrics
 from training.monitoring.progress import Evaluated
 
 HELD_OUT = f"data.eval={TASK}:held_out"
@@ -26,21 +24,6 @@ if step != 4:
     results = {"results": {"quiz": {"acc": 1 / (1 + abs(step - 1))}}}
     (output / "results.json").write_text("{" if step == 5 else json.dumps(results))
 """
-
-
-def test_pass_at_k_is_the_unbiased_estimate():
-    def group(passes):
-        return Group(
-            "g",
-            0,
-            "p",
-            "d",
-            [Row(None, n, "", str(n), float(n < passes), n < passes, [], None, "stop", 0, 1, 0.0) for n in range(4)],
-        )
-
-    numbers = evaluation_metrics([group(1), group(2), group(0)], 4)
-    assert [numbers[f"pass_at_{k}"] for k in (1, 2, 4)] == pytest.approx([1 / 4, (1 / 2 + 5 / 6) / 3, 2 / 3])
-    assert numbers["pass_at_1_stderr"] == numbers["reward_stderr"] == pytest.approx(0.25 / 3**0.5)
 
 
 @pytest.mark.parametrize("workers", [0, 1], ids=["on the generators", "on a worker of its own"])

@@ -1,0 +1,15 @@
+import pytest
+
+from training.derived import reproducing
+from training.job import Job
+
+
+@pytest.fixture
+def reproduce(client, tmp_path_factory):
+    """`reproduce(run, "train.lr=0.1")` gives the finished `Run`."""
+
+    def reproduce(run, *overrides):
+        driver = reproducing.prepare(run.path, str(tmp_path_factory.mktemp("again")), overrides, client)
+        return Job(driver.session, driver.run).wait(show=False)
+
+    return reproduce
