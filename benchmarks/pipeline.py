@@ -11,20 +11,19 @@ from typing import Any
 
 from benchmarks import sleepers, tasks
 from benchmarks.measure import Options, Row, apart
-from rollout.worker import RolloutWorker
 
 GENERATORS, IN_FLIGHT = 64, 4096
 TINY_STEPS = 2000
 
 
-def _train(scratch: str, name: str, overrides: list[str], classes: tuple[type, type], client: Any = None) -> Any:
+def _train(scratch: str, name: str, overrides: list[str], classes: dict[str, type], client: Any = None) -> Any:
     from training.config.loading import load_config
     from training.driver import prepare
     from training.job import Job
 
     common = [f"model.name={scratch}/model", f"run.dir={scratch}/{name}", f"data.train={tasks.__file__}:numbered"]
     config = load_config(None, *common, f"reward.functions={tasks.__file__}:varied", *overrides)
-    driver = prepare(config, client, dict(zip(("generator", "trainer"), classes, strict=True)))
+    driver = prepare(config, client, classes)
     return Job(driver.session, driver.run).wait(show=False)
 
 
@@ -48,7 +47,8 @@ def asynchronous(options: Options) -> Iterator[Row]:
 
 def long_tailed(scratch: str, staleness: int, seed: int) -> float:
     overrides = [f"rollout.max_staleness={staleness}", f"run.seed={seed}", "run.steps=30", "cluster.dashboard=false"]
-    run = _train(scratch, f"{staleness}-{seed}", overrides, (sleepers.LongTailed, sleepers.SleepingRank))
+    classes = {"generator": sleepers.LongTailed, "trainer": sleepers.SleepingRank}
+    run = _train(scratch, f"{staleness}-{seed}", overrides, classes)
     return run.metrics().seconds.sum()
 
 
@@ -65,9 +65,7 @@ def tiny_steps(scratch: str, repeat: int) -> dict[str, tuple[float, float]]:
     from benchmarks.stopwatch import TimedRank
 
     overrides = [f"run.steps={TINY_STEPS}", "train.prompts_per_step=2", "rollout.group_size=4"]
-    metrics = _train(
-        scratch, str(repeat), [*overrides, "rollout.max_new_tokens=2"], (RolloutWorker, TimedRank)
-    ).metrics()
+    metrics = _train(scratch, str(repeat), [*overrides, "rollout.max_new_tokens=2"], {"trainer": TimedRank}).metrics()
     times = {"a step's overhead": metrics.seconds - metrics.model_seconds, "a tiny model's whole step": metrics.seconds}
     return {name: (1000 * seconds[9:59].median(), 1000 * seconds[-50:].median()) for name, seconds in times.items()}
 
@@ -106,11 +104,12 @@ def many_generators(scratch: str, repeat: int) -> tuple[float, float]:
         # A scorer's process for each of the 64 would measure this machine's memory, not the driver.
         overrides += ["reward.functions=[]", f"rollout.agent={tasks.__file__}:quick", "cluster.heartbeat_timeout=120"]
         overrides += [f"data.train={tasks.__file__}:many"]
+        classes = {"generator": sleepers.ByPrompt, "trainer": sleepers.SleepingRank}
         try:
             # The imports that this needs are no cost of a group.
             Chat.load(f"{scratch}/model")
             before = time.process_time()
-            run = _train(scratch, str(repeat), overrides, (sleepers.ByPrompt, sleepers.SleepingRank), client)
+            run = _train(scratch, str(repeat), overrides, classes, client)
             used = time.process_time() - before
         finally:
             for host in hosts:

@@ -34,9 +34,9 @@ def _compare(
     path.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
     ours, theirs, plain = [], [], []
     for repeat in range(options.repeats):
-        common = (str(path), str(options.scratch / f"run{repeat}"), steps, groups, new_tokens)
-        ours.append(weighed(with_rollbook, *common))
-        theirs.append(weighed(with_trl, *common, micro_batch))
+        folder = str(options.scratch / f"run{repeat}")
+        ours.append(weighed(with_rollbook, str(path), folder, steps, groups, new_tokens))
+        theirs.append(weighed(with_trl, str(path), folder, steps, groups, new_tokens, micro_batch))
         if name == "short":
             plain.append(apart(write_and_read, str(options.scratch / "weights")))
     yield Row(f"{name} step", "s", [times["step"] for times, _ in ours], "TRL", [seconds for seconds, _ in theirs])

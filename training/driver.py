@@ -88,21 +88,7 @@ class Driver:
             writer = await self._load_models_and_open(cluster, trainer, pools)
             self._start_monitoring(writer)
             pools.replace_lost(tasks)
-            generators = pools[GENERATOR][0] if self._samples else None
-            await self._plans.start(self.inputs, writer, cluster, generators, tasks)
-            loop = Loop(
-                steps=self.inputs.config.run.steps,
-                asynchronous=bool(self.inputs.config.rollout.max_staleness),
-                writer=writer,
-                plans=self._plans,
-                trainer=trainer,
-                pools=pools,
-                weight_sync=generators and WeightSync(trainer, generators, writer.folder, session.progress, tasks),
-                checkpointer=Checkpointer(self.inputs, trainer, writer, tasks),
-                evaluator=self._make_evaluator(writer.history, pools),
-                progress=session.progress,
-                tasks=tasks,
-            )
+            loop = await self._make_loop(writer, cluster, trainer, pools, tasks)
             await loop.run()
             await pools.flush()
 
@@ -120,11 +106,6 @@ class Driver:
         # These count their own failures, so that a failing evaluator cannot end the training.
         pools.add(EVALUATOR, at_most=config.eval.max_concurrent)
         return Trainer(cluster, policy, self._classes.get(TRAINER), self.inputs), pools
-
-    def _make_evaluator(self, history: History, pools: RolePools) -> Evaluator | None:
-        if not self._evaluates:
-            return None
-        return Evaluator(self.inputs, history, pools[EVALUATOR] or pools[GENERATOR], self.session.progress)
 
     async def _load_models_and_open(self, cluster: RunCluster, trainer: Trainer, pools: RolePools) -> Writer:
         """A new run's directory is made once its models have loaded. An older driver is fenced before they do."""
@@ -145,6 +126,28 @@ class Driver:
         recorder.configure(setup.dumps, "driver", verbose=setup.verbose_dumps)
         for note in _notes(config, writer.history):
             session.progress.note(note)
+
+    async def _make_loop(
+        self, writer: Writer, cluster: RunCluster, trainer: Trainer, pools: RolePools, tasks: asyncio.TaskGroup
+    ) -> Loop:
+        inputs, progress = self.inputs, self.session.progress
+        # An offline run has generators only to evaluate, if at all.
+        generators = pools[GENERATOR][0] if self._samples else None
+        await self._plans.start(inputs, writer, cluster, generators, tasks)
+        evaluating = pools[EVALUATOR] or pools[GENERATOR]
+        return Loop(
+            steps=inputs.config.run.steps,
+            asynchronous=bool(inputs.config.rollout.max_staleness),
+            writer=writer,
+            plans=self._plans,
+            trainer=trainer,
+            pools=pools,
+            weight_sync=WeightSync(trainer, generators, writer.folder, progress, tasks) if generators else None,
+            checkpointer=Checkpointer(inputs, trainer, writer, tasks),
+            evaluator=Evaluator(inputs, writer.history, evaluating, progress) if self._evaluates else None,
+            progress=progress,
+            tasks=tasks,
+        )
 
 
 def _resolved(config: Config, folder: Folder, layout: Layout) -> Config:
