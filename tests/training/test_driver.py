@@ -1,6 +1,11 @@
 """A run as a whole: what it leaves behind, what it says, and how it resumes."""
 
+import asyncio
+import gc
 import json
+import shutil
+import weakref
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +14,14 @@ import torch
 import zarr
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import storage
+from storage.folder import Folder
+from storage.history import History
+from storage.log import Log
 from tests import tiny
 from tests.runs import distance, table, uncommitted, until
+from training.config.loading import load_config
+from training.driver import prepare
 
 
 def test_a_finished_run_opens_with_plain_tools(plain_run):
@@ -85,3 +96,20 @@ def test_a_borrowed_cluster_is_left_as_it_was_found(client, plain_run):
 
     assert set(client.run(members).values()) == {0}
     until(lambda: not client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)), 10)
+
+
+def test_a_resume_folds_the_log_once_and_keeps_one_config(plain_run, settings, client, tmp_path, monkeypatch):
+    copy = shutil.copytree(plain_run.path, tmp_path / "run")
+    applied, apply = Counter(), History.apply
+    monkeypatch.setattr(History, "apply", lambda self, event: (applied.update([event.id]), apply(self, event)))
+    driver = prepare(load_config(None, *settings, f"run.dir={copy}", "run.steps=5", "checkpoint.every=4"), client)
+    unresolved = weakref.ref(driver.inputs.config)
+    assert unresolved().rollout.max_staleness is None
+    # Not through `Job`, whose `Run` is a reader with a history of its own.
+    asyncio.run(driver.session.run(driver.run))
+    assert applied == Counter(event.id for event in Log(Folder(copy), "train").read())
+    gc.collect()
+    assert unresolved() is None
+    run = storage.open_run(copy)
+    assert run.config == driver.inputs.config.model_dump(mode="json")
+    assert (run.step, run.verify(), uncommitted(run)) == (5, [], [])

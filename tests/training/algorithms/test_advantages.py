@@ -8,6 +8,8 @@ from rollout.code import Code
 from storage.groups import Group, Row
 from tests.runs import TASK
 from training.config.loading import config_from
+from training.derived import importing
+from training.metrics import evaluation_metrics
 from training.planning.selection import Selection
 
 
@@ -47,3 +49,25 @@ def test_rounding_and_unscored_samples_give_no_signal(algorithm, rewards):
 def test_an_advantage_of_the_wrong_shape_stops_the_run(train):
     with pytest.raises(storage.RunError, match="a finite number for each"):
         train(f"train.advantage={TASK}:too_few")
+
+
+@pytest.mark.parametrize(
+    ("rewards", "signal"),
+    [
+        ([0, 1], True),
+        ([1, 1 + 1e-5], True),
+        ([1, 1], False),
+        ([0.35, float(np.float32(0.35))], False),
+        ([2, None], False),
+    ],
+)
+def test_training_evaluation_and_import_agree_on_what_has_no_signal(rewards, signal):
+    verdict, unscored = judge(rewards), judge([None, None])
+    assert verdict.fate == importing._fate(verdict.group) == ("trained" if signal else "no_signal")
+    assert unscored.fate == importing._fate(unscored.group) == "failed"
+    assert evaluation_metrics([verdict.group, unscored.group], 2)["no_signal_fraction"] == (not signal)
+
+
+def test_equal_rewards_have_a_signal_under_an_advantage_with_no_baseline():
+    selection = Selection("my.py:raw", Code({"my.py": "def raw(rewards): return rewards"}), None)
+    assert [selection.judge(judge([reward] * 2).group).fate for reward in (1, 0)] == ["trained", "no_signal"]

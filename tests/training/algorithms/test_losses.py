@@ -5,6 +5,8 @@ import torch
 
 from tests import tiny
 from tests.runs import TASK, table, weights
+from training.algorithms.losses import LOSSES
+from training.algorithms.presets import LOSS_NAMES
 
 
 def test_the_users_own_advantage_and_loss_are_used(train):
@@ -20,3 +22,7 @@ def test_a_gradient_that_is_not_finite_skips_the_step_and_says_so(start, capsys)
     assert run.metrics().applied.tolist() == [0, 0]
     assert all(torch.equal(tensor, tiny.model().state_dict()[name]) for name, tensor in weights(run).items())
     assert "not finite" in capsys.readouterr().out
+
+
+def test_the_config_knows_every_built_in_loss():
+    assert tuple(LOSSES) == LOSS_NAMES

@@ -1,0 +1,20 @@
+"""Tests that are coroutines, for the driver's parts with no cluster."""
+
+import asyncio
+import functools
+
+
+def scenario(test):
+    """Run an async test on an event loop of its own. One that deadlocks fails."""
+
+    @functools.wraps(test)
+    def run(**arguments):
+        asyncio.run(asyncio.wait_for(test(**arguments), 30))
+
+    return run
+
+
+async def settle():
+    """Let every task get as far as it can. Counted in turns, so that a slow machine only makes it longer."""
+    for _ in range(20):
+        await asyncio.sleep(0.001)

@@ -1,0 +1,219 @@
+"""The driver's handle on its generators, with stand-ins for Dask and for the workers."""
+
+import asyncio
+from collections import defaultdict
+
+import pytest
+
+from dataflow.errors import WorkerError, WorkerLostError
+from dataflow.placement import EVALUATOR, GENERATOR, ROLES, TRAINER, Layout, Worker
+from rollout.records import Sampling
+from rollout.worker import Batch
+from storage.errors import RunError
+from storage.folder import Folder
+from tests.scenarios import scenario, settle
+from training.config.keys import ClusterConfig
+from training.monitoring.progress import Progress
+from training.workers import generators
+from training.workers.cluster import RunCluster
+from training.workers.failures import FailurePolicy
+from training.workers.generators import GeneratorPool
+
+A, B, C = (Worker(name, gpus=(name,), address=name) for name in "abc")
+
+
+class FakeDask:
+    """Its workers are `present`. A call on one is listed, and then waits for as long as its method is `held`."""
+
+    def __init__(self, present):
+        self.present = list(present)
+        self.calls = defaultdict(list)
+        self.held = set()
+        self.errors = {}
+
+    def alive(self, worker):
+        return worker in self.present
+
+    def workers(self):
+        return asyncio.ensure_future(asyncio.sleep(0, list(self.present)))
+
+    def apply(self, worker, name, function, *args):
+        return asyncio.ensure_future(asyncio.sleep(0, function(*args)))
+
+    async def call(self, worker, method, *args):
+        self.calls[method].append((worker, *args))
+        while method in self.held and self.alive(worker):
+            await asyncio.sleep(0.001)
+        if not self.alive(worker) and method != "close":
+            raise WorkerLostError("generator", 0, worker.name, "its worker has died")
+        if cause := self.errors.pop((worker, method), None):
+            raise WorkerError("generator", 0, worker.name, cause)
+        return worker, *args
+
+
+class FakeGroup:
+    def __init__(self, dask, workers):
+        self.workers, self._dask = workers, dask
+        self.ready = self.create()
+
+    def __getitem__(self, rank):
+        return self
+
+    def __getattr__(self, method):
+        return lambda *args: asyncio.ensure_future(self._dask.call(self.workers[0], method, *args))
+
+
+class Rig(RunCluster):
+    """A real `RunCluster` and a real pool of `workers`, on those stand-ins."""
+
+    def __init__(self, path, workers, role=GENERATOR, trainer=(), grows=False, max_restarts=10):
+        roles = {name: [] for name in ROLES} | {role: workers, TRAINER: list(trainer)}
+        config = ClusterConfig(timeout=0.1)
+        super().__init__(FakeDask(workers), Layout(roles), config, Folder(path), Progress(steps=9))
+        self.folder.write("run.json", b"")
+        self.incidents = []
+        self.commit = self.incidents.append
+        policy = FailurePolicy(max_restarts)
+        self.pool = GeneratorPool(self, policy, role=role, workers=workers, cls=object, setup=None, grows=grows)
+
+    def start_group(self, workers, role, cls, /, **arguments):
+        return FakeGroup(self.dask, workers)
+
+    def generate(self, groups=1, exclusive=False):
+        batch = Batch(self.folder, "r", "r", "train", 0, Sampling(4), 2, [None] * groups)
+        return asyncio.ensure_future(self.pool.generate(batch, exclusive=exclusive))
+
+    def called(self, method):
+        return [worker for worker, *_ in self.dask.calls[method]]
+
+    async def replace_lost_until(self, condition):
+        async with asyncio.TaskGroup() as tasks:
+            replacing = tasks.create_task(self.pool.replace_lost(tasks))
+            while not condition():
+                await asyncio.sleep(0.001)
+            replacing.cancel()
+
+
+@pytest.fixture(autouse=True)
+def quick_replacements(monkeypatch):
+    monkeypatch.setattr(generators, "REPLACE_SECONDS", 0.001)
+
+
+async def started(*args, **kwargs):
+    rig = Rig(*args, **kwargs)
+    await rig.pool.start()
+    return rig
+
+
+@scenario
+async def test_work_goes_to_the_generator_with_the_fewest_groups(tmp_path):
+    rig = await started(tmp_path, [A, B])
+    rig.dask.held = {"generate"}
+    calls = [rig.generate(groups) for groups in (3, 1, 1, 2, 1)]
+    await settle()
+    rig.dask.held = set()
+    assert [worker for worker, *_ in await asyncio.gather(*calls)] == [A, B, B, B, A]
+
+
+@pytest.mark.parametrize(("exclusive", "at_once"), [(True, 1), (False, 2)])
+@scenario
+async def test_exclusive_batches_never_share_an_engine(tmp_path, exclusive, at_once):
+    rig = await started(tmp_path, [A])
+    rig.dask.held = {"generate"}
+    calls = [rig.generate(exclusive=exclusive) for _ in range(2)]
+    await settle()
+    assert len(rig.called("generate")) == at_once
+    rig.dask.held = set()
+    await asyncio.gather(*calls)
+
+
+@scenario
+async def test_a_dead_generators_batches_go_to_another_under_new_names_and_count_as_one_failure(tmp_path):
+    rig = await started(tmp_path, [A, B], max_restarts=1)
+    rig.dask.held = {"generate"}
+    calls = [rig.generate() for _ in range(3)]
+    await settle()
+    assert rig.called("generate") == [A, B, A]
+    rig.dask.present.remove(A)
+    rig.dask.held = set()
+    assert [worker for worker, *_ in await asyncio.gather(*calls)] == [B, B, B]
+    assert len({batch.path for _, batch, _ in rig.dask.calls["generate"]}) == 5
+    assert [(incident.worker, incident.step) for incident in rig.incidents] == [("a", 1)]
+    assert (rig.pool.size, rig.pool.live, rig.called("close"), rig.assigned[GENERATOR]) == (2, 1, [A], {B})
+
+
+@scenario
+async def test_a_replacement_loads_the_newest_weights_before_it_is_given_work(tmp_path):
+    rig = await started(tmp_path, [A])
+    assert await rig.pool.load_weights(1, ["scratch/1"]) == []
+    assert await rig.pool.load_weights(2, ["scratch/2"]) == ["scratch/1"]
+    # A step that changed no weight has no file of its own.
+    assert await rig.pool.load_weights(3, []) == []
+    rig.dask.present, rig.dask.held = [B], {"update"}
+    replacing = asyncio.ensure_future(rig.replace_lost_until(lambda: len(rig.incidents) == 2))
+    while B not in rig.called("update"):
+        await settle()
+    call = rig.generate()
+    await settle()
+    assert (rig.dask.calls["update"][-1], rig.called("generate")) == ((B, 3, rig.folder, ["scratch/2"]), [])
+    rig.dask.held = set()
+    await replacing
+    assert (await call)[0] == B
+    assert [incident.message for incident in rig.incidents] == ["its worker has died", "joined at version 3"]
+
+
+@scenario
+async def test_released_files_are_not_given_to_a_newcomer(tmp_path):
+    rig = await started(tmp_path, [A], grows=True)
+    await rig.pool.load_weights(1, ["models/one/weights", "models/one-more/weights"])
+    assert await rig.pool.release_files("models/one") == ["models/one/weights"]
+    rig.dask.present.append(B)
+    await rig.replace_lost_until(lambda: rig.pool.live == 2)
+    assert rig.dask.calls["update"][-1] == (B, 1, rig.folder, ["models/one-more/weights"])
+
+
+@pytest.mark.parametrize(("grows", "live"), [(False, 1), (True, 3)])
+@scenario
+async def test_spare_workers_are_taken_in_only_by_a_pool_that_grows(tmp_path, grows, live):
+    rig = await started(tmp_path, [A], grows=grows)
+    rig.dask.present += [B, C]
+    a_while = asyncio.ensure_future(settle())
+    await rig.replace_lost_until(lambda: a_while.done() and rig.pool.live >= live)
+    assert (rig.pool.size, rig.pool.live) == (1, live)
+
+
+@scenario
+async def test_with_no_generator_left_the_wait_ends_with_the_first_failure(tmp_path):
+    rig = await started(tmp_path, [A])
+    rig.dask.present.clear()
+    with pytest.raises(RunError, match=r"no generator is left.*first failure was at step 1, generator rank 0 on a"):
+        await rig.generate()
+
+
+@scenario
+async def test_generators_that_use_up_their_restarts_end_the_run(tmp_path):
+    rig = await started(tmp_path, [A, B], max_restarts=0)
+    rig.dask.errors[A, "update"] = "a bug"
+    with pytest.raises(RunError, match="max_restarts is 0"):
+        await rig.pool.load_weights(1, ["scratch/1"])
+
+
+@scenario
+async def test_evaluators_that_use_up_their_restarts_fail_only_their_own_work(tmp_path):
+    rig = await started(tmp_path, [A], role=EVALUATOR, max_restarts=0)
+    rig.dask.errors[A, "update"] = "a bug"
+    await rig.pool.load_weights(1, ["scratch/1"])
+    await rig.pool.replace_lost(None)
+    with pytest.raises(RunError, match="max_restarts is 0"):
+        await rig.generate()
+
+
+@pytest.mark.parametrize(("trainer", "sleeps"), [([A], [A, A]), ([B], [])], ids=["shared", "apart"])
+@scenario
+async def test_generators_sleep_only_on_the_trainers_gpus_and_new_weights_wake_them(tmp_path, trainer, sleeps):
+    rig = await started(tmp_path, [A], trainer=trainer)
+    await rig.pool.sleep()
+    await rig.pool.sleep()
+    await rig.pool.load_weights(1, [])
+    await rig.pool.sleep()
+    assert rig.called("sleep") == sleeps
