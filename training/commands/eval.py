@@ -73,20 +73,20 @@ def _prepare(args: argparse.Namespace) -> StandaloneEvaluation:
         stored |= {"model": stored["model"] | {"name": model, "lora_rank": 0}, "track": {}}
     config = config_from(stored, overrides)
     recorded = recorded_code(history.origin, overrides)
-    home = history.origin.working_directory
-    if home and os.path.isdir(home) and not any(key.startswith("data.") for key in keys):
-        config = _from(home, config)
+    directory = history.origin.working_directory
+    if directory and os.path.isdir(directory) and not any(key.startswith("data.") for key in keys):
+        config = _with_data_in(directory, config)
     inputs = read_inputs(
         config if args.watch else _held_out(config), history.record.pins, draws=False, recorded=recorded
     )
     return StandaloneEvaluation(inputs, folder, history if args.watch else None, source.url)
 
 
-def _from(home: str, config: Config) -> Config:
-    """The run's data, wherever this command is typed."""
+def _with_data_in(directory: str, config: Config) -> Config:
+    """`config` with its relative data paths starting from `directory`, wherever this command is typed."""
 
     def moved(source: Source) -> Source:
-        there = os.path.join(home, source.path)
+        there = os.path.join(directory, source.path)
         return source.model_copy(update={"path": there}) if glob.glob(there) else source
 
     held_out = {name: moved(source) for name, source in config.data.eval.items()}

@@ -123,15 +123,15 @@ class _Work:
 
     async def _rescore(self, files: list[File]) -> Changes:
         run, limit, changes = self.config.run, self.config.rollout.max_new_tokens, Changes()
-        judge = Scorer(self.config.scoring, self.code, seed=run.seed, max_new_tokens=limit, max_steps=run.steps)
+        rewards = Scorer(self.config.scoring, self.code, seed=run.seed, max_new_tokens=limit, max_steps=run.steps)
         try:
             for start in range(0, len(files), FILES_AT_ONCE):
-                await asyncio.gather(*(self._file(judge, f, changes) for f in files[start : start + FILES_AT_ONCE]))
+                await asyncio.gather(*(self._file(rewards, f, changes) for f in files[start : start + FILES_AT_ONCE]))
         finally:
-            await judge.close()
+            await rewards.close()
         return changes
 
-    async def _file(self, judge: Scorer, file: File, changes: Changes) -> None:
+    async def _file(self, rewards: Scorer, file: File, changes: Changes) -> None:
         table, groups = tables.read(self.source, file), dict[str, dict[str, Row]]()
         rows = table.drop_columns(["logprobs", "versions"]).to_pylist(maps_as_pydicts="strict")
         for row in rows:
@@ -141,7 +141,7 @@ class _Work:
 
         async def score(episodes: list[Row]) -> None:
             started, version = time.time(), min(row["min_version"] or 0 for row in episodes)
-            for row, result in zip(episodes, await judge.score(list(map(_sample, episodes)), version), strict=True):
+            for row, result in zip(episodes, await rewards.score(list(map(_sample, episodes)), version), strict=True):
                 own = score_columns(result, self.config.reward.pass_threshold)
                 fresh[row["episode_id"]] = own | {"score_seconds": time.time() - started, "run_id": self.new_id}
                 changes.count(row, row | own | {"trajectory_id": self.renamed(row["trajectory_id"])})
