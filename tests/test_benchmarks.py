@@ -15,12 +15,10 @@ def test_a_short_chaos_run_loses_nothing(tiny_model, client, tmp_path):
 def test_the_gpu_benchmark_runs(tmp_path):
     shape = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     shape |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8, "tie_word_embeddings": True}
-    ours, theirs, flops = gpu.measure(
-        str(tmp_path), 2, shape, {"groups": 1, "samples": 2, "prompt": 4, "completion": 2}, []
-    )
-    assert (len(ours), len(theirs)) == (2, 2)
+    found = gpu.measure(str(tmp_path), 2, shape, {"groups": 1, "samples": 2, "prompt": 4, "completion": 2}, [], True)
+    assert (len(found["ours"]["steps"]), len(found["theirs"]["steps"])) == (2, 2)
     # 1,600 weights meet 8 nodes, the head's 1,024 meet 4, and attention has 28 pairs of 16 numbers, twice.
-    assert flops == 6 * (1600 * 8 + 1024 * 4 + 28 * 16 * 2)
+    assert found["flops"] == 6 * (1600 * 8 + 1024 * 4 + 28 * 16 * 2)
 
 
 def test_a_process_peak_memory_leaves_out_its_parents():
