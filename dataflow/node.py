@@ -22,7 +22,7 @@ MAX_SHORT_LIVES = 5
 
 
 def choose_gpus(given: str | None, visible: Sequence[str]) -> list[str]:
-    """The GPUs that a list such as "0,2" names: by their place among the `visible` ones, or by UUID."""
+    """The GPUs that a list such as "0,2" names: by their position among the `visible` ones, or by UUID."""
     if given is None or given.strip().lower() == "cpu":
         return list(visible) if given is None else []
     known = {gpu: gpu for gpu in visible if not gpu.isdigit()} | {str(n): gpu for n, gpu in enumerate(visible)}

@@ -13,7 +13,7 @@ from rollout.records import Message, Segment
 from storage.errors import InputError
 
 _BREAK = "\ufdd0"
-"""In rendered text, a place that no token spans: it keeps a special token's spelling from becoming that token.
+"""In rendered text, a point that no token spans: it keeps a special token's spelling from becoming that token.
 It is a Unicode noncharacter, reserved for such use, and never reaches the model."""
 
 _PLAIN = (
@@ -24,7 +24,10 @@ _ASK = {"role": "user", "content": "probe_question"}
 
 
 class Chat:
-    """A model's way of writing a conversation. A model with no chat template gets the messages as plain text."""
+    """Owns a model's tokenizer, chat template and stop tokens: its way of writing a conversation.
+
+    A model with no chat template gets the messages as plain text.
+    """
 
     def __init__(
         self, tokenizer: Any, stop_ids: frozenset[int], context_length: int, template_args: dict[str, Any] | None = None

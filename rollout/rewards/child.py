@@ -38,6 +38,8 @@ _CALL: contextvars.ContextVar["_Turn"] = contextvars.ContextVar("call")
 
 
 class Request(NamedTuple):
+    """One call of the function with the index `function`."""
+
     id: int
     function: int
     samples: list[bytes]
@@ -65,6 +67,8 @@ def _seed(seed: int) -> None:
 
 
 class _Server:
+    """Owns the connection to the parent, and the loaded functions."""
+
     def __init__(self, connection: socket.socket) -> None:
         self.connection, self.inbox = connection, connection.makefile("rb")
         self.setup: Setup

@@ -36,6 +36,8 @@ _MAIN = "import sys; fd, *sys.path = sys.argv[1:]; del sys.argv[1:]; import roll
 
 @dataclass
 class _Job:
+    """A request that is queued or running."""
+
     request: Request
     group: dict[int, list[Score] | None]
     """The results of the requests that were submitted with this one, by id."""

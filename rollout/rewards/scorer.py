@@ -32,7 +32,7 @@ def check(config: RewardConfig, code: Code, columns: set[str], has_answers: bool
 
 
 class Scorer:
-    """Scores groups in child processes, the first of which starts at once, in the background."""
+    """Owns the reward functions' weights and seeds, and their processes, the first of which starts at once."""
 
     def __init__(self, config: RewardConfig, code: Code, *, seed: int, max_new_tokens: int, max_steps: int = 0) -> None:
         setup = replace(_setup(config, code), seed=seed, max_new_tokens=max_new_tokens, max_steps=max_steps)
