@@ -2,7 +2,6 @@
 
 import asyncio
 import ctypes
-import gc
 import inspect
 import operator
 import os
@@ -19,14 +18,16 @@ from dask.system import CPU_COUNT
 from distributed import Worker, get_worker, secede
 
 from dataflow import devices
+from dataflow.collector import Freezer
 
 LEASE_SECONDS = 0.5
+freezer = Freezer()
 _members: dict[str, "Member"] = {}
 _building = threading.Lock()
 
 
 class Member:
-    """One object. Its plain methods run one at a time, and its async methods on one event loop.
+    """Owns one object of a worker group. Its plain methods run one at a time, and its async ones on one event loop.
 
     A plain method runs on its task's own thread, which then ends. Each thread that computes keeps a pool of OpenMP
     threads, and while a process has more of those than cores they sleep between operations instead of spinning.
@@ -99,8 +100,7 @@ def _borrow(worker: Worker) -> None:
 
 
 def _tidy(worker: Worker) -> None:
-    gc.unfreeze()
-    gc.collect()
+    freezer.collect()
     with suppress(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(0)
     if worker.address in _found and not any(member.worker is worker for member in list(_members.values())):
@@ -126,11 +126,9 @@ def create(key: str, owner: str, session: str, gpus: tuple[str, ...], payload: b
         _borrow(worker)
         member = Member(worker, key, owner)
         # Two threads that import the same large packages can deadlock, or see them half made.
-        with _building:
+        with _building, freezer.building(alone=all(other.target is None for other in list(_members.values()))):
             devices.isolate(gpus)
             member.build(lambda: pickle.loads(payload)())
-        # A full collection would stop the worker for most of a second to look at torch's and transformers' objects.
-        gc.freeze()
         return [name for name, _ in inspect.getmembers(type(member.target), inspect.iscoroutinefunction)]
 
     return _report(make)
