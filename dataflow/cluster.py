@@ -23,14 +23,14 @@ from distributed.comm import Comm, connect
 from dataflow import host
 from dataflow.errors import ClusterError, SchedulerLostError, WorkerError, WorkerLostError
 from dataflow.placement import ROLES, Spec, Worker, claim_gpus
-from dataflow.processes import QUIET, Processes
+from dataflow.processes import QUIET, Processes, start_early
 
 POLL_SECONDS = 0.5
 RELEASED_TOGETHER = 4
 
 
 class _Silence:
-    """Counted in polls, not by the clock, so that a driver that was itself paused blames nobody."""
+    """How long each worker has been silent: in polls, so that a driver that was itself paused blames nobody."""
 
     def __init__(self, limit: float) -> None:
         self._limit = limit
@@ -46,8 +46,9 @@ class _Silence:
 
 
 class Cluster:
-    """Asks nothing of the scheduler's settings: a call on a dead or frozen worker fails because this class watches.
+    """Owns a Dask client, the record of which workers are alive, and a local cluster's scheduler and processes.
 
+    It asks nothing of the scheduler's settings: a call on a dead or frozen worker fails because this class watches.
     `owner` names what the workers are used for. Workers that serve another owner are left alone.
     """
 
@@ -70,13 +71,14 @@ class Cluster:
     @classmethod
     def local(cls, specs: Sequence[Spec], owner: str, heartbeat_timeout: float, dashboard: str | None) -> Self:
         """Start a scheduler on loopback, with one process for each of `specs`."""
-        with ExitStack() as stack, dask.config.set(QUIET):
-            scheduler = start_scheduler("127.0.0.1", dashboard)
-            stack.callback(scheduler.close, timeout=5)
-            settings = {"scheduler_ip": scheduler.scheduler_address, "host": "127.0.0.1", "death_timeout": 60}
-            client = Client(scheduler, set_as_default=False)
-            cluster = cls(client, owner, heartbeat_timeout, stack.pop_all())
-        cluster.processes = Processes(specs, settings, lambda spec, status: True)
+        with start_early(dict.fromkeys(specs, ())):
+            with ExitStack() as stack, dask.config.set(QUIET):
+                scheduler = start_scheduler("127.0.0.1", dashboard)
+                stack.callback(scheduler.close, timeout=5)
+                settings = {"scheduler_ip": scheduler.scheduler_address, "host": "127.0.0.1", "death_timeout": 60}
+                client = Client(scheduler, set_as_default=False)
+                cluster = cls(client, owner, heartbeat_timeout, stack.pop_all())
+            cluster.processes = Processes(specs, settings, lambda spec, status: True)
         cluster._stack.callback(cluster.processes.close)
         return cluster
 

@@ -5,8 +5,9 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import psutil
@@ -26,13 +27,14 @@ ON_A_CPU = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{setting}" for setting in 
 
 
 class Processes:
-    """Keeps one process for each spec. `restart(spec, exit_status)` says whether to replace one that has ended."""
+    """Owns one worker process for each spec. `restart(spec, exit_status)` says whether to replace one that ends."""
 
     def __init__(self, specs: Sequence[Spec], settings: dict[str, Any], restart: Callable[[Spec, int], bool]) -> None:
         self.count, self._settings, self._restart = len(specs), settings, restart
         self._running: dict[str, GuardedProcess] = {}
         self._lock = threading.Lock()
         self._closed = False
+        self._waiting = {spec: early.process for spec in specs if (early := _early.pop(spec, None))}
         self._threads = [threading.Thread(target=self._keep, args=(spec,), daemon=True) for spec in specs]
         for thread in self._threads:
             thread.start()
@@ -58,6 +60,8 @@ class Processes:
                 process.kill()
         for thread in self._threads:
             thread.join()
+        while self._waiting:
+            _discard(self._waiting.popitem()[1])
 
     def _keep(self, spec: Spec) -> None:
         while True:
@@ -74,20 +78,67 @@ class Processes:
                 return
 
     def _start(self, spec: Spec) -> GuardedProcess:
-        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-        defaults = _ENVIRONMENT | ({} if spec.gpus else ON_A_CPU)
-        process = GuardedProcess(
-            [sys.executable, "-P", "-m", "dataflow.worker", spec.name],
-            env=defaults | os.environ | {"PYTHONPATH": path, devices.VARIABLE: ",".join(spec.gpus)},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            errors="replace",
-        )
+        process = self._waiting.pop(spec, None) or _launch(spec)
         assert process.stdin
         with suppress(OSError), process.stdin:
             print(json.dumps(self._settings | {"name": spec.name, "resources": spec.resources}), file=process.stdin)
         return process
+
+
+@dataclass
+class _Early:
+    """A process that waits for its settings, and the environment and working directory that it was started in."""
+
+    process: GuardedProcess
+    surroundings: tuple[dict[str, str], str]
+
+
+_early: dict[Spec, _Early] = {}
+
+
+@contextmanager
+def start_early(imports: Mapping[Spec, Sequence[str]]) -> Iterator[None]:
+    """Start a process for each spec, which imports its modules while there is not yet a scheduler for it to join.
+
+    A `Processes` that is made in the block takes such a process instead of starting one. The rest end with the block.
+    An inner block keeps those of an outer one, unless they would now be started in other surroundings.
+    """
+    try:
+        for spec, modules in imports.items():
+            early, surroundings = _early.pop(spec, None), _surroundings(spec)
+            # A user's file may have set a variable or extended sys.path in the meantime, and workers inherit both.
+            if early and early.surroundings != surroundings:
+                _discard(early.process)
+                early = None
+            _early[spec] = early or _Early(_launch(spec, modules), surroundings)
+        yield
+    finally:
+        for spec in imports:
+            if early := _early.pop(spec, None):
+                _discard(early.process)
+
+
+def _discard(process: GuardedProcess) -> None:
+    with process:
+        process.end()
+
+
+def _surroundings(spec: Spec) -> tuple[dict[str, str], str]:
+    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    defaults = _ENVIRONMENT | ({} if spec.gpus else ON_A_CPU)
+    return defaults | os.environ | {"PYTHONPATH": path, devices.VARIABLE: ",".join(spec.gpus)}, os.getcwd()
+
+
+def _launch(spec: Spec, modules: Sequence[str] = ()) -> GuardedProcess:
+    environment, _ = _surroundings(spec)
+    return GuardedProcess(
+        [sys.executable, "-P", "-m", "dataflow.worker", *modules, spec.name],
+        env=environment,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        errors="replace",
+    )
 
 
 def _forward(process: GuardedProcess) -> None:
