@@ -8,7 +8,7 @@ train: .venv/.core
 	$(BIN)/python -m training.run $(ARGS)
 
 test: .venv/.test
-	$(BIN)/python -m pytest -n 2 --dist loadfile --ignore tests/test_notebooks.py $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder --ignore tests/test_notebooks.py $(ARGS)
 
 test-notebooks: .venv/.test
 	$(BIN)/python -m pytest tests/test_notebooks.py

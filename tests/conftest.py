@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import Counter
 from pathlib import Path
 from unittest import mock
 
@@ -19,6 +20,25 @@ os.environ |= {
     "OMP_WAIT_POLICY": "PASSIVE",
 }
 TASK = Path(__file__).with_name("task.py")
+# These start processes that import torch, or train for hundreds of steps.
+LONGEST_FILES = [
+    "training/workers/test_faults.py",
+    "test_benchmarks.py",
+    "training/commands/test_train.py",
+    "training/workers/test_clusters.py",
+    "training/workers/test_lost_machines.py",
+    "training/commands/test_launch.py",
+    "training/trainer/test_trainer.py",
+    "training/test_object_storage.py",
+]
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """The longest files go first, and then those that train most, so that `make test`'s processes end together."""
+    longest = {TASK.parent / name: rank for rank, name in enumerate(LONGEST_FILES)}
+    training = Counter(item.path for item in items if "client" in item.fixturenames)
+    items.sort(key=lambda item: (longest.get(item.path, len(longest)), -training[item.path], item.path))
 
 
 def pytest_runtest_setup(item):

@@ -32,10 +32,13 @@ def table(frame):
 
 def until(condition, seconds=120):
     deadline = time.monotonic() + seconds
-    while not (value := condition()):
+    while True:
+        began = time.thread_time()
+        if value := condition():
+            return value
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
-    return value
+        # A run's driver and scheduler share this process's GIL, so a costly condition must leave them most of it.
+        time.sleep(min(max(0.02, 4 * (time.thread_time() - began)), 1))
 
 
 def uncommitted(run):
