@@ -21,6 +21,7 @@ from distributed import Client, LocalCluster, Security
 from distributed.comm import Comm, connect
 
 from dataflow import host
+from dataflow.collector import collecting_rarely
 from dataflow.errors import ClusterError, SchedulerLostError, WorkerError, WorkerLostError
 from dataflow.placement import ROLES, Spec, Worker, claim_gpus
 from dataflow.processes import QUIET, Processes, start_early
@@ -249,7 +250,7 @@ class Cluster:
 
 def start_scheduler(ip: str, dashboard: str | None, **settings: Any) -> LocalCluster:
     """A scheduler in this process. It gives no worker up for being silent, which is for `Cluster` to decide."""
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), collecting_rarely():
         # A dashboard port that is taken is replaced by a free one, and the link is printed anyway.
         warnings.filterwarnings("ignore", "Port .* is already in use")
         return LocalCluster(

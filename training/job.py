@@ -5,11 +5,13 @@ from __future__ import annotations
 import asyncio
 import threading
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Literal
 
+from dataflow.collector import collecting_rarely
 from storage.errors import RunError
 from training.config.loading import Recipe, load_config
+from training.workers.head_start import head_start
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -27,9 +29,14 @@ def start(config: Recipe = None, *overrides: str, client: Client | None = None) 
 
     Without a `client` or `cluster.address`, the job starts a cluster of its own.
     """
-    from training.driver import prepare
+    loaded = load_config(config, *overrides)
+    with ExitStack() as early, collecting_rarely():
+        if client is None:
+            early.enter_context(head_start(loaded))
+        from training.driver import prepare
 
-    driver = prepare(load_config(config, *overrides), client)
+        driver = prepare(loaded, client)
+        driver.session.cleanup.enter_context(early.pop_all())
     return Job(driver.session, driver.run)
 
 

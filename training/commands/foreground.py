@@ -7,6 +7,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Protocol
 
+from dataflow.collector import collecting_rarely
 from storage.run import Run
 from storage.terminal import plain
 from training.job import Job
@@ -36,7 +37,8 @@ def run_in_foreground(prepare: Callable[[], Work], closing: Callable[[Run], list
     before = {number: signal.signal(number, interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
     job = None
     try:
-        work = prepare()
+        with collecting_rarely():
+            work = prepare()
         job = Job(work.session, work.run)
         print("\n".join(closing(job.wait())))
         return 0

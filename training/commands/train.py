@@ -19,12 +19,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config = load_config(*split_recipe(args.overrides))
+    from dataflow.collector import collecting_rarely
     from dataflow.devices import hide_gpus
-    from training.commands.foreground import run_in_foreground
-    from training.driver import prepare
+    from training.workers.head_start import head_start
 
     hide_gpus()
-    return run_in_foreground(lambda: prepare(config))
+    with head_start(config):
+        with collecting_rarely():
+            from training.commands.foreground import run_in_foreground
+            from training.driver import prepare
+        return run_in_foreground(lambda: prepare(config))
 
 
 def split_recipe(arguments: list[str]) -> tuple[str | None, *tuple[str, ...]]:
