@@ -114,6 +114,9 @@ class _Tracker:
                 env=environment,
             )
             with self._process:
+                if self._off.locked():
+                    # It was given up while there was not yet a process to kill.
+                    return
                 try:
                     self._call(self._settings)
                     while not isinstance(event := self.waiting.get(), str):
