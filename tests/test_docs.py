@@ -16,6 +16,7 @@ from training.cli import execute
 from training.config.keys import Config
 
 ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
 KEYS = "## Keys\n"
 
 
@@ -54,7 +55,7 @@ def test_every_column_and_metric_is_documented(plain_run):
     assert [name for name in names if f"`{name}`" not in text and "/" not in name] == []
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
@@ -62,6 +63,16 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def commands(text):
+    """The commands in a page's `sh` blocks, each as its arguments."""
+    lines = "".join(re.findall(r"(?s)```sh\n(.*?)```", text)).replace("\\\n", "").splitlines()
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+def on_cluster(client):
+    return [f"cluster.address={client.scheduler.address}", "train.workers=1", "rollout.workers=1"]
 
 
 @pytest.fixture
@@ -73,10 +84,8 @@ def follow(tiny_model, client, tmp_path, monkeypatch):
         text = (ROOT / "docs" / page).read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_model)
         for name, content in re.findall(r"(?sm)^`([\w.]+)`\n\n```\w+\n(.*?)```", text):
             Path(name).write_text(content)
-        for line in "".join(re.findall(r"(?s)```sh\n(.*?)```", text)).replace("\\\n", "").splitlines():
-            _, *command = shlex.split(line)
-            where = [f"cluster.address={client.scheduler.address}", "train.workers=1", "rollout.workers=1"]
-            assert execute(command + where * (command[0] != "show")) == 0
+        for _, *command in commands(text):
+            assert execute(command + on_cluster(client) * (command[0] != "show")) == 0
 
     return follow
 
