@@ -1,5 +1,6 @@
 """The docs' examples run, and their links and tables are true. `python -m tests.test_docs` rewrites the key tables."""
 
+import ast
 import json
 import re
 import shlex
@@ -12,12 +13,13 @@ from pydantic import BaseModel
 import storage
 from storage import tables
 from tests.runs import table
-from training.cli import execute
-from training.config.keys import Config
+from training.cli import execute, parser
+from training.config.keys import Config, known_keys
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "examples/README.md", *sorted(ROOT.glob("docs/*.md"))]
 KEYS = "## Keys\n"
+PACKAGES = ("training", "rollout", "storage", "dataflow")
 
 
 def key_tables():
@@ -65,9 +67,51 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
+def test_the_map_has_every_module_and_no_other():
+    block = (ROOT / "docs/architecture.md").read_text().partition("```text\n")[2].partition("```")[0]
+    mapped, folders = set(), []
+    for indent, names in re.findall(r"(?m)^( *)(\w+/|(?:\w+\.py ?)+)", block):
+        del folders[len(indent) // 2 :]
+        mapped |= {ROOT.joinpath(*folders, name) for name in names.split()}
+        folders += [names] * names.endswith("/")
+    modules = [path for package in PACKAGES for path in (ROOT / package).rglob("*.py")]
+    wanted = {path.parent if path.name == "__init__.py" else path for path in modules}
+    assert sorted(wanted - mapped) == [], "add these to the map in docs/architecture.md"
+    assert [path for path in mapped if not path.exists()] == []
+
+
+def definitions(body):
+    """The names that a module or a class defines, with each class's own after a dot."""
+    for node in body:
+        if isinstance(node, ast.Assign | ast.AnnAssign):
+            yield from map(ast.unparse, node.targets if isinstance(node, ast.Assign) else [node.target])
+        elif hasattr(node, "name"):
+            yield node.name
+        if isinstance(node, ast.ClassDef):
+            yield from (f"{node.name}.{name}" for name in definitions(node.body))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_the_code_that_a_page_names_exists(page):
+    text = page.read_text()
+    paths = re.findall(rf"`((?:{'|'.join(PACKAGES)}|tests)/[\w./-]*)`", text)
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+    for name, path in re.findall(r"\[`([\w.]+)`\]\((\.\./[\w/]+\.py)\)", text):
+        assert name in definitions(ast.parse((page.parent / path).read_text()).body), path
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_commands_have_real_flags_and_keys(page):
+    for arguments in (command[1:] for command in commands(page.read_text()) if command[:1] == ["rollbook"]):
+        known, rest = parser().parse_known_args(arguments)
+        overrides = [word for word in getattr(known, "overrides", []) if "=" in word]
+        assert {word.partition("=")[0] for word in overrides + rest} - set(known_keys()) == set()
+
+
 def commands(text):
     """The commands in a page's `sh` blocks, each as its arguments."""
-    lines = "".join(re.findall(r"(?s)```sh\n(.*?)```", text)).replace("\\\n", "").splitlines()
+    blocks = "".join(re.findall(r"(?s)```sh\n(.*?)```", text)).replace("\\\n", "")
+    lines = re.findall(r'(?:"[^"]*"|[^"\n])+', blocks)  # A quoted argument may span lines.
     return [shlex.split(line, comments=True) for line in lines]
 
 
