@@ -85,13 +85,14 @@ def check_tool(_):
     assert rows.reward.notna().all() and rows.prompt.str.contains("Look up a price in dollars.").all()
     last = rows.groupby("episode_id").messages.last().map(json.loads)
     assert {tuple(message["role"] for message in messages) for messages in last} == {
-        ("user", "assistant", "tool", "assistant")
+        ("user", "assistant", "tool", "assistant") * 2
     }
 
     shop = load("tool/shop.py")
     called = [{"role": "tool", "content": str(shop.price("mug"))}]
     replies = [[*called, {"role": "assistant", "content": reply}] for reply in ("It is $7.", "It is $70.")]
     assert [shop.score(messages, "7")["score"] for messages in replies] == [1, 0.5]
+    assert not any(shop.score(row["prompt"], row["answer"])["score"] for row in shop.questions())
 
 
 def check_environment(_):

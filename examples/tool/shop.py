@@ -17,11 +17,18 @@ def price(item: str) -> int:
 
 
 def questions():
-    # So small a model almost never calls a tool unprompted, so the prompt begins the call and the model finishes it.
-    begun = {"role": "assistant", "content": '<tool_call>{"name": "price", "arguments": {"item":'}
+    # So small a model almost never makes a call by itself. The prompt shows it one, and begins the next for it.
+    begun = '<tool_call>{"name": "price", "arguments": {"item": "'
+    shown = [
+        {"role": "user", "content": "How much is the pen?"},
+        {"role": "assistant", "content": begun + 'pen"}}</tool_call>'},
+        {"role": "tool", "name": "price", "content": "3"},
+        {"role": "assistant", "content": "It costs $3."},
+    ]
     for item, dollars in PRICES.items():
         for question in (f"How much is the {item}?", f"What would one {item} cost me?"):
-            yield {"prompt": [{"role": "user", "content": question}, begun], "answer": str(dollars)}
+            asked = [{"role": "user", "content": question}, {"role": "assistant", "content": begun}]
+            yield {"prompt": shown + asked, "answer": str(dollars)}
 
 
 def score(messages, answer):
