@@ -55,6 +55,13 @@ def check_new(folder: Folder) -> None:
         raise InputError(f"{folder.url} already holds a run: choose another --out")
 
 
+def check_resumable(record: events.Record, url: str) -> events.Pins:
+    """The pins of a run that training may go on in."""
+    if record.command not in ("train", "reproduce") or record.pins is None:
+        raise InputError(f"{url} was made by `rollbook {record.command}`, so it cannot be trained on: replay it")
+    return record.pins
+
+
 def _check_commits(folder: Folder) -> None:
     """Race writers for one key. Some S3 servers accept the condition on a put and do not keep it."""
     key = f".probe-{unique()}"

@@ -11,7 +11,7 @@ from typing import NoReturn
 from storage.errors import InputError, RunError
 from storage.terminal import plain
 
-COMMANDS = ("train", "eval", "diff", "reproduce", "worker", "launch", "show", "report", "rescore", "import")
+COMMANDS = ("train", "resume", "eval", "diff", "reproduce", "worker", "launch", "show", "report", "rescore", "import")
 
 
 def parser() -> argparse.ArgumentParser:

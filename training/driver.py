@@ -13,6 +13,7 @@ from storage.events import Record
 from storage.folder import Folder
 from storage.history import History
 from storage.writer import Writer, check_target, new_directory
+from training import project
 from training.checkpoints import Checkpointer
 from training.config.keys import Config
 from training.evaluation.evaluator import Evaluator, pending
@@ -29,17 +30,23 @@ from training.workers.trainer import Trainer
 from training.workers.weight_sync import WeightSync
 
 
-def prepare(config: Config, client: Client | None = None, classes: Mapping[str, type] | None = None) -> "Driver":
+def prepare(
+    config: Config,
+    client: Client | None = None,
+    classes: Mapping[str, type] | None = None,
+    history: History | None = None,
+) -> "Driver":
     """Raises InputError for whatever is wrong with `config`, and has then changed nothing.
 
-    Timing and fault scripts give, by role, `classes` of their own to run on the workers.
+    A caller that has read the run's `history` hands it over. Timing and fault scripts give, by role, `classes` of
+    their own to run on the workers.
     """
     folder = Folder(config.run.dir or new_directory("run"))
     before = check_target(folder)
     inputs = read_inputs(on_client(config, client), before.pins if before else None, draws=config.fresh_per_step > 0)
     if before:
         check_resume(inputs, before, folder.url)
-    history = History(folder) if before else None
+    history = (history or History(folder)) if before else None
     session, planner = Session(folder, config.run.steps, history), Planner(inputs, folder, history)
     return Driver(inputs, session, planner, identity=before or Record(), client=client, classes=classes)
 
@@ -171,4 +178,4 @@ def _notes(config: Config, history: History) -> Iterator[str]:
                 was = old.config.get(section, {}).get(key, value)
                 if was != value and section != "cluster" and key != "dir":
                     yield f"{section}.{key} was {was!r:.60} and is now {value!r:.60}."
-        yield from (f"{path} has changed." for path, text in new.code.items() if old.code.get(path, text) != text)
+        yield from project.changes(old, new)

@@ -2,19 +2,19 @@
 
 import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 from rollout.agents.config import AgentConfig
 from rollout.agents.episodes import Episodes
 from rollout.chat.template import Chat
 from rollout.code import Code
-from rollout.data.config import Source
 from rollout.data.prompts import Prompts
 from rollout.rewards import scorer
 from storage.errors import InputError
 from storage.events import Pins, Record
 from storage.models import model_folder
+from storage.writer import check_resumable
 from training.algorithms.advantages import load_advantage
 from training.algorithms.presets import LOSS_NAMES
 from training.config.keys import Config
@@ -22,6 +22,7 @@ from training.evaluation import harness
 from training.extras import require
 from training.inputs import Inputs
 from training.monitoring import trackers
+from training.project import read_code
 from training.provenance import weights_fingerprint
 
 _PROMPTS_TRIED = 2000
@@ -46,7 +47,7 @@ def read_inputs(
     train_sources = data.train if draws else []
     eval_sources = data.eval if evaluates and not config.eval.command else {}
     sources = [*train_sources, *eval_sources.values()]
-    code = _read_code(config, sources, recorded or {})
+    code = read_code(config, sources, recorded or {})
     if evaluates:
         harness.check(config.eval)
 
@@ -89,9 +90,7 @@ def read_inputs(
 
 def check_resume(inputs: Inputs, before: Record, url: str) -> None:
     """Refuse whatever would change the meaning of the rows and checkpoints that are already there."""
-    if before.command not in ("train", "reproduce") or before.pins is None:
-        raise InputError(f"{url} was made by `rollbook {before.command}`, so it cannot be trained on: replay it")
-    old, new, config = before.pins, inputs.pins, inputs.config
+    old, new, config = check_resumable(before, url), inputs.pins, inputs.config
     rank, seed = before.config["model"]["lora_rank"], before.config["run"]["seed"]
     changes = {
         f"model.name: its model was {old.model}, and {new.model} has other weights": old.weights != new.weights,
@@ -102,17 +101,6 @@ def check_resume(inputs: Inputs, before: Record, url: str) -> None:
     }
     if found := [message for message, differs in changes.items() if differs]:
         raise InputError(f"{url} cannot be resumed with these settings: {'; '.join(found)}. Choose another run.dir")
-
-
-def _read_code(config: Config, sources: Sequence[Source], recorded: dict[str, str]) -> Code:
-    """The user's files that this run needs. With no `sources` it plays no episode, and needs no reward or agent."""
-    rollout, objective = config.rollout, config.train.objective
-    specs = [source.path for source in sources]
-    if sources:
-        specs += [*config.reward.functions, rollout.agent or "", rollout.env or "", *rollout.tools]
-    specs += [objective.advantage, objective.loss]
-    fresh = Code.read(spec for spec in specs if spec.rpartition(":")[0] not in recorded)
-    return Code(recorded | fresh.files)
 
 
 def _read_template(given: str | None) -> str | None:

@@ -5,7 +5,6 @@ import importlib.metadata
 import importlib.util
 import os
 import subprocess
-from collections.abc import Sequence
 from pathlib import Path
 
 from rollout.code import Code
@@ -33,11 +32,6 @@ def origin(config: dict[str, object], code: Code) -> Origin:
         git_commit=commit,
         git_dirty=dirty,
     )
-
-
-def recorded_code(stored: Origin, overrides: Sequence[str]) -> dict[str, str]:
-    """A run's own copies of the user's files, but for those that `overrides` name, which are read afresh."""
-    return {path: text for path, text in stored.code.items() if path not in " ".join(overrides)}
 
 
 def weights_fingerprint(folder: Path) -> str:

@@ -53,7 +53,7 @@ def _prepare(args: argparse.Namespace) -> StandaloneEvaluation:
     from storage.writer import new_directory
     from training.evaluation.standalone import StandaloneEvaluation
     from training.preflight import read_inputs
-    from training.provenance import recorded_code
+    from training.project import recorded_code
 
     recipe, *overrides = split_recipe(args.overrides)
     keys, source = keys_of(overrides), Folder(args.target)

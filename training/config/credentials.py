@@ -16,6 +16,19 @@ _SECRET = re.compile(
 _FLAG = re.compile(rf"(?=-)[\w-]*{_NAME}", re.IGNORECASE)
 
 
+def redacted_keys(settings: dict[str, dict[str, Any]]) -> set[str]:
+    """The keys of a stored config from which `redacted` has taken a secret, as section.key."""
+
+    def lost(value: Any) -> bool:
+        if isinstance(value, dict):
+            return any(lost(item) for key, item in value.items() if key not in _PROSE)
+        if isinstance(value, list):
+            return "***" in value or any(map(lost, value))
+        return isinstance(value, str) and any(match[0].endswith("***") for match in _SECRET.finditer(value))
+
+    return {f"{name}.{key}" for name, section in settings.items() for key in section if lost({key: section[key]})}
+
+
 def redacted(value: Any) -> Any:
     """`value` with *** for the passwords and signatures in its URLs, and for the keys in a command's arguments."""
     if isinstance(value, dict):

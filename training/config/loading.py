@@ -20,8 +20,8 @@ RECIPES = Path(__file__).parents[1] / "recipes"
 QUICK_START = "quickstart"
 MAX_BYTES = 1 << 20
 # Keys whose values may name files that lie beside the recipe.
-_FILE_KEYS = {"name", "train", "eval", "chat_template"}
-_CODE_KEYS = {"functions", "agent", "env", "tools", "advantage", "loss"}
+_FILE_KEYS = {"model.name", "data.train", "data.eval", "data.chat_template"}
+_CODE_KEYS = {"reward.functions", "rollout.agent", "rollout.env", "rollout.tools", "train.advantage", "train.loss"}
 
 Recipe = str | os.PathLike[str] | Mapping[str, Any] | Config | None
 
@@ -51,13 +51,19 @@ def load_config(recipe: Recipe = None, *overrides: str) -> Config:
     return _validate(tree, changes)
 
 
-def config_from(settings: Mapping[str, Any], overrides: Iterable[str]) -> Config:
+def config_from(
+    settings: Mapping[str, Any], overrides: Iterable[str], typed_in: Path | None = None, same_run: bool = False
+) -> Config:
     """A config from `settings`, such as a run's stored ones, and `key=value` overrides. No recipe is involved.
 
-    The cluster that a run ran on does not carry over.
+    The cluster that a run ran on does not carry over, though the `same_run` keeps its limits on time and restarts. If
+    the config is to be used in another folder than the one it was `typed_in`, the overrides' files are found from that.
     """
-    kept = {section: values for section, values in settings.items() if section != "cluster"}
-    return _validate({}, [*from_mapping(kept), *map(parse, overrides)])
+    limits = {key: value for key, value in settings.get("cluster", {}).items() if key not in ("address", "workers")}
+    changes = [parse(override) for override in overrides]
+    if typed_in:
+        changes = [change._replace(value=_files_in(typed_in, change.path, change.value)) for change in changes]
+    return _validate({}, [*from_mapping({**settings, "cluster": limits if same_run else {}}), *changes])
 
 
 def _validate(tree: dict[str, Any], changes: Sequence[Override]) -> Config:
@@ -91,10 +97,15 @@ def _read(name: str) -> dict[str, Any]:
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"{name} cannot be read as TOML: {error}") from None
     for title, section in tree.items():
-        if isinstance(section, dict) and title in ("model", "data", "reward", "rollout", "train"):
-            for key in section.keys() & (_FILE_KEYS | _CODE_KEYS):
-                section[key] = _beside(path.parent, section[key], key in _CODE_KEYS)
+        if isinstance(section, dict):
+            tree[title] = {key: _files_in(path.parent, (title, key), value) for key, value in section.items()}
     return tree
+
+
+def _files_in(folder: Path, path: Sequence[str], value: Any) -> Any:
+    """The `value` of the key at `path`, with the files that it names in `folder` made to start from there."""
+    key = ".".join(path[:2])
+    return _beside(folder, value, key in _CODE_KEYS) if key in _FILE_KEYS | _CODE_KEYS else value
 
 
 def _beside(folder: Path, value: Any, only_code: bool) -> Any:

@@ -27,7 +27,7 @@ from training.inputs import Inputs
 from training.planning.assembly import split_updates
 from training.planning.selection import Selection
 from training.preflight import read_inputs
-from training.provenance import recorded_code
+from training.project import recorded_code
 from training.session import Session
 from training.workers.cluster import RunCluster
 from training.workers.generators import GeneratorPool

@@ -2,17 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 
+from rollout.code import Code
 from storage.folder import File
 from storage.ledger import Verdict
 from storage.plan import Plan, PlannedRow, Update
 from training.config.keys import Config
 from training.metrics import plan_metrics
+from training.project import code_for_plan
 
 
-def make_plan(
-    step: int, config: Config, code: Mapping[str, str], verdicts: Sequence[Verdict], counts: Mapping[str, float]
-) -> Plan:
-    """`code` is the text of the user's files, by path. `counts` are added to the plan's metrics."""
+def make_plan(step: int, config: Config, code: Code, verdicts: Sequence[Verdict], counts: Mapping[str, float]) -> Plan:
+    """`counts` are added to the plan's metrics."""
     files: dict[File, int] = {}
     rows = [
         PlannedRow(
@@ -29,12 +29,11 @@ def make_plan(
         if verdict.in_plan(row)
     ]
     objective, lr = config.train.objective, config.train.lr_at(step, config.run.steps)
-    loss_file = objective.loss.rpartition(":")[0]
     return Plan(
         step=step,
         lr=lr,
         settings=objective.model_dump(),
-        code={loss_file: code[loss_file]} if loss_file else {},
+        code=code_for_plan(code, objective.loss),
         files=list(files),
         updates=split_updates(rows, config),
         metrics=plan_metrics(step, verdicts, {**counts, "lr": lr}),

@@ -96,7 +96,7 @@ class Planner:
                 "skipped_prompts": float(fresh.overlong),
                 "retired_prompts": self._curriculum.retired if self._curriculum else 0,
             }
-            plan = make_plan(step, self._inputs.config, self._inputs.code.files, verdicts, counts)
+            plan = make_plan(step, self._inputs.config, self._inputs.code, verdicts, counts)
             planned = Planned(
                 step=step,
                 plan=plan.write(self._history.folder),

@@ -1,0 +1,46 @@
+"""Go on with a run, with the settings that it last had.
+
+  rollbook resume RUN                    after a stop, a crash, or a mistake that you have mended
+  rollbook resume RUN run.steps=200      and with other settings
+
+The run's files of code and data are read again, from the folder in which it was started.
+"""
+
+import argparse
+import os
+import sys
+from contextlib import chdir
+from pathlib import Path
+
+from storage.errors import InputError
+from storage.terminal import plain
+from training.commands.train import train
+from training.config.credentials import redacted_keys
+from training.config.loading import config_from
+from training.config.overrides import keys_of
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="a value is TOML, or else text")
+
+
+def run(args: argparse.Namespace) -> int:
+    from storage.folder import Folder
+    from storage.history import History
+    from storage.writer import check_resumable
+
+    history, keys = History(Folder(args.run)), keys_of(args.overrides)
+    url, origin = history.folder.url, history.origin
+    check_resumable(history.record, url)
+    if "run.dir" in keys:
+        raise InputError("run.dir cannot be given: the run is the first argument")
+    if lost := sorted(redacted_keys(origin.config) - keys - {"run.dir", "cluster.address"}):
+        raise InputError(f"{url} did not store the secret in {' and '.join(lost)}: give that setting again")
+    if (address := origin.config["cluster"]["address"]) and "cluster.address" not in keys:
+        print(plain(f"It last ran on {address}. With no cluster.address, it goes on here."), file=sys.stderr)
+    here = Path.cwd()
+    there = Path(origin.working_directory) if os.path.isdir(origin.working_directory or "") else here
+    config = config_from(origin.config, args.overrides, typed_in=None if there == here else here, same_run=True)
+    with chdir(there):
+        return train(config.replace("run", dir=url), history)
