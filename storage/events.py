@@ -37,6 +37,8 @@ class Origin(Stored):
     code: dict[str, str] = {}
     """The text of the user's Python files, by path."""
     packages: dict[str, str] = {}
+    prompts: str | None = None
+    """The fingerprint of the training prompts. It differs from `Pins.data` once a change has been accepted."""
     working_directory: str | None = None
     """What relative paths in the config start from."""
     git_commit: str | None = None

@@ -1,6 +1,7 @@
 """A run's two logs, folded into what they have committed."""
 
 import json
+import shlex
 from array import array
 from collections.abc import Iterable, Iterator
 from typing import Literal
@@ -90,15 +91,13 @@ class History:
 
         self.step = 0
         """The last step with an outcome."""
-        self.planned_step = 0
-        """The last step with a plan."""
         self.cursor = 0
-        """The position in the prompt stream up to which every group has a fate."""
+        """The position in the prompt stream up to which those steps have given every group its fate."""
         self.starts: list[events.Started] = []
         self.saved: dict[Literal["checkpoint", "model"], dict[int, events.Saved]] = {"checkpoint": {}, "model": {}}
         self.evaluations = Evaluations(folder)
         self.ended: events.Ended | None = None
-        self.failed_since_plan = False
+        self.failed_since_step = False
         self.updated = record.time
         self._retired: dict[str, None] = {}
 
@@ -134,15 +133,14 @@ class History:
             case events.Generated():
                 self.parts += event.parts
             case events.Planned():
+                # It takes effect with its outcome. Until then another plan may replace it.
                 self.plans[event.step] = event
-                self.planned_step, self.cursor = event.step, event.cursor
-                self.failed_since_plan = False
-                for prompt_id in event.restored:
-                    self._retired.pop(prompt_id, None)
-                self._retired |= dict.fromkeys(event.retired)
             case events.Trained():
-                self.outcomes[event.step] = event
-                self.step = event.step
+                self.outcomes[event.step], planned = event, self.plans[event.step]
+                self.step, self.cursor, self.failed_since_step = event.step, planned.cursor, False
+                for prompt_id in planned.restored:
+                    self._retired.pop(prompt_id, None)
+                self._retired |= dict.fromkeys(planned.retired)
             case events.Saved():
                 self.saved[event.what][event.step] = event
             case events.Removed():
@@ -151,7 +149,7 @@ class History:
                 self.incidents.append(event)
             case events.Ended():
                 self.ended = event
-                self.failed_since_plan |= event.status == "failed"
+                self.failed_since_step |= event.status == "failed"
 
     def compact(self, through: int) -> None:
         """Let go of the entries of the steps up to `through`, and of the parts whose groups all have a fate.
@@ -170,6 +168,15 @@ class History:
     def origin(self) -> events.Origin:
         """The settings and code now in force."""
         return self.starts[-1] if self.starts else self.record
+
+    def has_used(self, section: str, key: str, item: str) -> bool:
+        """Whether a driver has run with `item` in that list of its config."""
+        return any(item in start.config.get(section, {}).get(key, ()) for start in self.starts)
+
+    def resume_command(self) -> str:
+        """What to type to go on with the run, on the cluster that it last ran on."""
+        address = self.origin.config.get("cluster", {}).get("address")
+        return shlex.join(["rollbook", "resume", self.folder.url, *[f"cluster.address={address}"] * bool(address)])
 
     def retired(self) -> list[str]:
         """The prompts outside the active set, longest retired first."""

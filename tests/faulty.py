@@ -1,7 +1,9 @@
 """Real workers that also record, or fail on cue."""
 
 import os
+import signal
 import threading
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -40,6 +42,42 @@ class SmallMemoryRank(Rank):
         if execution.micro_batch_tokens > 200:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return super().train(folder, file, execution, track)
+
+
+class ShortRowsRank(Rank):
+    """Its memory holds no row of over 200 tokens."""
+
+    def join(self, *args):
+        answer, logprobs = super().join(*args), self._policy.logprobs
+
+        def limited(rows):
+            if max(len(row.inputs) for row in rows) > 200:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return logprobs(rows)
+
+        self._policy.logprobs = limited
+        return answer
+
+
+class KilledWhileLoadingRank(Rank):
+    def __init__(self, setup, *args, **kwargs):
+        if first_time(Path(setup.model, "killed")):
+            os.kill(os.getpid(), signal.SIGKILL)
+        super().__init__(setup, *args, **kwargs)
+
+
+class SecondLacksTheModelRank(Rank):
+    """The first to be made fails a step, and the second is on a machine that has no copy of the model."""
+
+    def __init__(self, setup, *args, **kwargs):
+        self._first = first_time(Path(setup.model, "first"))
+        if not self._first and first_time(Path(setup.model, "second")):
+            setup = replace(setup, model=f"{setup.model}/not-mounted")
+        super().__init__(setup, *args, **kwargs)
+
+    def train(self, *args):
+        assert not self._first, "a passing fault"
+        return super().train(*args)
 
 
 class HangsOnceRank(Rank):

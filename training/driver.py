@@ -13,7 +13,6 @@ from storage.events import Record
 from storage.folder import Folder
 from storage.history import History
 from storage.writer import Writer, check_target, new_directory
-from training import project
 from training.checkpoints import Checkpointer
 from training.config.keys import Config
 from training.evaluation.evaluator import Evaluator, pending
@@ -21,7 +20,8 @@ from training.inputs import Inputs
 from training.loop import Loop
 from training.monitoring.trackers import Trackers
 from training.planning.planner import Planner, PlanSource
-from training.preflight import check_resume, read_inputs
+from training.preflight import read_inputs
+from training.resuming import changes, check_resume
 from training.session import Session, background
 from training.workers.cluster import RunCluster, open_run_cluster
 from training.workers.failures import FailurePolicy
@@ -44,9 +44,9 @@ def prepare(
     folder = Folder(config.run.dir or new_directory("run"))
     before = check_target(folder)
     inputs = read_inputs(on_client(config, client), before.pins if before else None, draws=config.fresh_per_step > 0)
-    if before:
-        check_resume(inputs, before, folder.url)
     history = (history or History(folder)) if before else None
+    if history:
+        check_resume(inputs, history)
     session, planner = Session(folder, config.run.steps, history), Planner(inputs, folder, history)
     return Driver(inputs, session, planner, identity=before or Record(), client=client, classes=classes)
 
@@ -76,8 +76,8 @@ class Driver:
 
     async def run(self) -> None:
         session = self.session
-        if self._is_finished():
-            session.progress.note(f"This run has finished {session.progress.step} steps. Raise run.steps to extend it.")
+        if session.history and self._is_finished(session.history):
+            self._say_it_is_finished(session.history)
             session.opened.set()
             return
         opening = open_run_cluster(
@@ -99,11 +99,18 @@ class Driver:
             await loop.run()
             await pools.flush()
 
-    def _is_finished(self) -> bool:
-        history = self.session.history
-        if not (history and history.ended and history.ended.status == "finished"):
+    def _is_finished(self, history: History) -> bool:
+        if not (history.ended and history.ended.status == "finished"):
             return False
         return history.step >= self.inputs.config.run.steps and not (self._evaluates and pending(history))
+
+    def _say_it_is_finished(self, history: History) -> None:
+        progress, config, old = self.session.progress, self.inputs.config, history.origin
+        progress.note(f"This run has finished {history.step} steps. Raise run.steps to extend it.")
+        if config.rollout.max_staleness is None:
+            config = config.replace("rollout", max_staleness=old.config["rollout"]["max_staleness"])
+        for change in changes(old, replace(self.inputs, config=config).record(self._identity), history):
+            progress.warn(f"{change} This change was not used, because no step is left to train.")
 
     def _make_workers(self, cluster: RunCluster) -> tuple[Trainer, RolePools]:
         config = self.inputs.config
@@ -171,11 +178,5 @@ def _notes(config: Config, history: History) -> Iterator[str]:
             "vocabulary. So logprob_gap is above 0 even on the same weights, and the importance weight corrects for it."
         )
     if len(history.starts) > 1:
-        old, new = history.starts[-2], history.starts[-1]
         yield f"Resuming after step {history.step}."
-        for section, values in new.config.items():
-            for key, value in values.items():
-                was = old.config.get(section, {}).get(key, value)
-                if was != value and section != "cluster" and key != "dir":
-                    yield f"{section}.{key} was {was!r:.60} and is now {value!r:.60}."
-        yield from project.changes(old, new)
+        yield from changes(history.starts[-2], history.starts[-1], history)

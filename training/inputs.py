@@ -6,7 +6,6 @@ from rollout.agents.episodes import Episodes
 from rollout.chat.template import Chat
 from rollout.code import Code
 from rollout.data.prompts import Prompts
-from rollout.records import Prompt
 from rollout.worker import WorkerSetup
 from storage.dumps.recorder import IN_RUN
 from storage.errors import InputError
@@ -32,12 +31,12 @@ class Inputs:
     evaluates: bool
     """Whether there is anything to evaluate with: held-out prompts, or a command."""
 
-    def fits(self, prompt: Prompt) -> bool:
-        """Whether `prompt` is short enough to be played."""
+    def fits(self, prompts: Prompts, index: int) -> bool:
+        """Whether a prompt is short enough to be played. If it cannot be rendered, an InputError names its row."""
         try:
-            tokens = self.episodes.prompt_tokens(prompt)
+            tokens = self.episodes.prompt_tokens(prompts[index])
         except InputError as error:
-            raise InputError(f"{prompt.dataset}, at the prompt {prompt.messages!r:.200}: {error}") from None
+            raise InputError(f"{prompts.where(index)}: {error}") from None
         return tokens <= self.config.data.max_prompt_tokens and tokens < self.chat.context_length
 
     def worker_setup(self, folder: Folder) -> WorkerSetup:
@@ -64,4 +63,5 @@ class Inputs:
     def record(self, identity: Record) -> Record:
         """`identity`, a run's id and provenance, with this driver's settings and software."""
         found = origin(self.config.model_dump(mode="json"), self.code)
-        return identity.model_copy(update=dict(found) | {"pins": self.pins})
+        prompts = self.prompts.fingerprint if self.prompts else None
+        return identity.model_copy(update=dict(found) | {"pins": self.pins, "prompts": prompts})

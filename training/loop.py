@@ -22,6 +22,7 @@ from training.evaluation.evaluator import Evaluator, pending
 from training.metrics import step_metrics
 from training.monitoring.progress import SAMPLE_ROWS, Progress, StepDone
 from training.planning.planner import PlanSource
+from training.workers.memory import RowsTooLongError
 from training.workers.roles import RolePools
 from training.workers.trainer import Trainer
 from training.workers.weight_sync import WeightSync
@@ -53,22 +54,19 @@ class Loop:
         for step in range(first, self.steps + 1):
             await self._sync(step - 1, changed, model)
             recorder.set_step(step)
-            planned, plan = await self.plans.plan(step)
-            with self.progress.phase("plan"):
-                self.writer.commit(planned)
-            changed = await self._train(planned, plan)
+            changed = await self._plan_and_train(step)
             with self.progress.phase("save"):
                 model = await self.checkpointer.save_due(step)
         await self._finish(model)
 
     async def _resume(self) -> None:
-        """Bring the trainer to the log's last step, and do whatever the last driver left undone."""
+        """Bring the trainer to the log's last step, and do whatever the last driver left undone.
+
+        A plan that it left with no outcome is made again from the stored groups, with the settings and code of now.
+        """
         history = self.writer.history
         await self.pools.sleep()
         await self.trainer.catch_up(self.writer)
-        if planned := history.plans.get(history.step + 1):
-            self.progress.lap()
-            await self._train(planned, Plan.read(self.writer.folder, planned.plan))
         await self.checkpointer.save_due(history.step)
         if self.evaluator:
             self.progress.doing = "evaluate"
@@ -94,6 +92,16 @@ class Loop:
             with self.progress.phase("evaluate"):
                 await self._evaluate(version, model)
         self.plans.release()
+
+    async def _plan_and_train(self, step: int) -> bool:
+        planned, plan = await self.plans.plan(step)
+        while True:
+            with self.progress.phase("plan"):
+                self.writer.commit(planned)
+            try:
+                return await self._train(planned, plan)
+            except RowsTooLongError as error:
+                planned, plan = self.plans.plan_without(error)
 
     async def _train(self, planned: Planned, plan: Plan) -> bool:
         """Train a committed plan and commit its outcome. Returns whether the weights have changed."""

@@ -12,9 +12,8 @@ from rollout.code import Code
 from rollout.data.prompts import Prompts
 from rollout.rewards import scorer
 from storage.errors import InputError
-from storage.events import Pins, Record
+from storage.events import Pins
 from storage.models import model_folder
-from storage.writer import check_resumable
 from training.algorithms.advantages import load_advantage
 from training.algorithms.presets import LOSS_NAMES
 from training.config.keys import Config
@@ -88,21 +87,6 @@ def read_inputs(
     return inputs
 
 
-def check_resume(inputs: Inputs, before: Record, url: str) -> None:
-    """Refuse whatever would change the meaning of the rows and checkpoints that are already there."""
-    old, new, config = check_resumable(before, url), inputs.pins, inputs.config
-    rank, seed = before.config["model"]["lora_rank"], before.config["run"]["seed"]
-    changes = {
-        f"model.name: its model was {old.model}, and {new.model} has other weights": old.weights != new.weights,
-        f"model.name: the tokenizer of {new.model} is not the one it began with": old.tokenizer != new.tokenizer,
-        f"model.lora_rank was {rank}": rank != config.model.lora_rank,
-        f"run.seed was {seed}": seed != config.run.seed,
-        "data.train holds other prompts than it began with": new.data is not None and old.data != new.data,
-    }
-    if found := [message for message, differs in changes.items() if differs]:
-        raise InputError(f"{url} cannot be resumed with these settings: {'; '.join(found)}. Choose another run.dir")
-
-
 def _read_template(given: str | None) -> str | None:
     if given is None or "{" in given:
         return given
@@ -135,10 +119,19 @@ def _check_extras(config: Config, samples: bool) -> None:
 
 
 def _check_some_fit(inputs: Inputs, key: str, prompts: Prompts) -> None:
-    spread = range(0, len(prompts), math.ceil(len(prompts) / _PROMPTS_TRIED))
-    if not any(inputs.fits(prompts[index]) for index in spread):
-        raise InputError(
-            f"every prompt of {key} is too long: the first has {inputs.episodes.prompt_tokens(prompts[0])} tokens, "
-            f"data.max_prompt_tokens is {inputs.config.data.max_prompt_tokens} "
-            f"and the context is {inputs.chat.context_length}"
-        )
+    """A prompt that the chat template refuses costs only itself, unless there is no other kind."""
+    refusals = []
+    for index in (spread := range(0, len(prompts), math.ceil(len(prompts) / _PROMPTS_TRIED))):
+        try:
+            if inputs.fits(prompts, index):
+                return
+            overlong = prompts[index]
+        except InputError as error:
+            refusals.append(error)
+    if len(refusals) == len(spread):
+        raise refusals[0]
+    raise InputError(
+        f"every prompt of {key} is too long: one has {inputs.episodes.prompt_tokens(overlong)} tokens, "
+        f"data.max_prompt_tokens is {inputs.config.data.max_prompt_tokens} "
+        f"and the context is {inputs.chat.context_length}"
+    )

@@ -7,14 +7,13 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 
 from dataflow.errors import SchedulerLostError, WorkerError
 from storage.dumps import recorder
-from storage.errors import RunError
+from storage.errors import InputError, RunError
 from storage.events import Ended, Record
 from storage.folder import Folder
 from storage.history import History
 from storage.writer import FencedError, Writer
 from training.monitoring.progress import Progress
 from training.workers.cluster import RunCluster
-from training.workers.failures import HOW_TO_RESUME
 
 
 class Session:
@@ -52,14 +51,24 @@ class Session:
                 with suppress(FencedError):
                     self._end(Ended(status="stopped"))
                 raise
-            except (OSError, SchedulerLostError, WorkerError) as error:
-                self._end(Ended(status="failed", error=str(error)))
-                raise RunError(f"{self.folder.url}: {error}\n{HOW_TO_RESUME}") from error
             except Exception as error:
                 self._end(Ended(status="failed", error=str(error)))
+                way_on = self.way_on()
+                if isinstance(error, OSError | SchedulerLostError | WorkerError):
+                    raise RunError(f"{self.folder.url}: {error}\n{way_on}".rstrip()) from error
+                if way_on and isinstance(error, InputError | RunError):
+                    error.args = (f"{error}\n{way_on}",)
+                elif way_on:
+                    error.add_note(way_on)
                 raise
             finally:
                 recorder.configure(None)
+
+    def way_on(self) -> str:
+        """How to go on after a failure, if there is a run to go on with."""
+        if not self.history or self.history.record.command not in ("train", "reproduce"):
+            return ""
+        return f"Nothing committed is lost. Mend the cause, and go on with: {self.history.resume_command()}"
 
     def _end(self, event: Ended) -> None:
         try:

@@ -52,6 +52,8 @@ class DataConfig(Section):
     """The column with the answer. By default reward_model.ground_truth, answer, ground_truth or solution."""
     shuffle: bool = True
     """Draw the prompts in a new order in each epoch."""
+    accept_changes: bool = False
+    """Resume a run even though its training prompts have changed. The change is recorded."""
     max_prompt_tokens: int = Field(1024, ge=1)
     """Longer prompts are skipped and counted."""
     system_prompt: str | None = None

@@ -29,6 +29,8 @@ class _Part:
     """The rows of one table."""
 
     start: int
+    label: str
+    unit: str
     layout: RowLayout
     name: str | None
     default_name: str
@@ -66,11 +68,14 @@ class Prompts:
         return len(self._offsets) - 1
 
     def __getitem__(self, index: int) -> Prompt:
-        index = range(len(self))[index]
-        start, end = self._offsets[index : index + 2]
-        row = json.loads(os.pread(self._file.fileno(), end - start, start))
-        part = self._parts[bisect_right(self._parts, index, key=operator.attrgetter("start")) - 1]
+        part, _, text = self._stored(index)
+        row = json.loads(text)
         return part.layout.prompt(row, part.name or str(row.get("data_source") or part.default_name))
+
+    def where(self, index: int) -> str:
+        """The file and the line or row that a prompt came from."""
+        part, number, _ = self._stored(index)
+        return f"{part.label}, {part.unit} {int(number)}"
 
     def __iter__(self) -> Iterator[Prompt]:
         return map(self.__getitem__, range(len(self)))
@@ -82,6 +87,12 @@ class Prompts:
             return plain_order(len(self), key, epoch)
         return weighted_order(self._sizes, [weight or 1.0 for weight in self._weights], key, epoch)
 
+    def _stored(self, index: int) -> tuple[_Part, bytes, bytes]:
+        index = range(len(self))[index]
+        start, end = self._offsets[index : index + 2]
+        number, _, text = os.pread(self._file.fileno(), end - start, start).partition(b" ")
+        return self._parts[bisect_right(self._parts, index, key=operator.attrgetter("start")) - 1], number, text
+
     def _add(self, source: Source, code: Code, name: str | None, default_name: str) -> None:
         first = len(self)
         with reading(source.path):
@@ -89,7 +100,7 @@ class Prompts:
         for table in found:
             start = len(self)
             if layout := self._copy(table, source, source.limit and source.limit - (start - first)):
-                self._parts.append(_Part(start, layout, name or source.name, default_name))
+                self._parts.append(_Part(start, table.label, table.unit, layout, name or source.name, default_name))
                 self._digest.update(json.dumps([layout.prompt_at, layout.answer_at]).encode())
         if len(self) == first:
             raise InputError(f"{source.path} has no rows")
@@ -107,7 +118,7 @@ class Prompts:
                 except ValueError as error:
                     raise BadRow(number, error) from None
                 self._digest.update(text)
-                self._offsets.append(self._offsets[-1] + self._file.write(text))
+                self._offsets.append(self._offsets[-1] + self._file.write(b"%d %b" % (number, text)))
         # Dask and Spark write Parquet files for empty partitions. An empty text file is a failed export.
         if layout is None and limit != 0 and table.unit == "line":
             raise InputError(f"{table.label} has no rows")

@@ -10,6 +10,10 @@ LOADING = threading.RLock()
 """Held while a model loads. transformers patches torch meanwhile, and a generator and a trainer may share a process."""
 
 
+class EngineDeadError(RuntimeError):
+    """An engine's own process has ended. That is no fault of the request, which another engine can serve."""
+
+
 class Generator(Protocol):
     """What every engine does. It is built from an `EngineSetup` on any thread; all calls come from one event loop."""
 

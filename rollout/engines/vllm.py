@@ -19,6 +19,7 @@ from multiprocessing import Pipe
 from typing import Any
 
 from dataflow.guarded import GuardedProcess
+from rollout.engines import EngineDeadError
 from rollout.engines.config import EngineSetup
 from rollout.records import Completion, Sampling
 
@@ -91,7 +92,7 @@ class VllmEngine:
     def _ask(self, number: int, method: str, *args: Any) -> Future[Any]:
         future = self._pending[number] = Future()
         if self._ended:
-            self._answer(number, RuntimeError(self._ended))
+            self._answer(number, EngineDeadError(self._ended))
         else:
             self._send(number, method, *args)
         return future
@@ -108,7 +109,7 @@ class VllmEngine:
         self._process.end()
         self._ended = "vLLM's process has ended; its log has the cause, unless it was killed"
         for number in list(self._pending):
-            self._answer(number, RuntimeError(self._ended))
+            self._answer(number, EngineDeadError(self._ended))
 
 
 def _environment(setup: EngineSetup) -> dict[str, str]:

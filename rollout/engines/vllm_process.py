@@ -23,8 +23,10 @@ from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
+from vllm.v1.engine import exceptions
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from rollout.engines import EngineDeadError
 from rollout.engines.config import ADAPTER, EngineSetup
 from rollout.model.loading import compute_dtype
 from rollout.records import Completion, Sampling, derive_seed
@@ -198,6 +200,8 @@ def _configure(setup: EngineSetup) -> Any:
 
 def _portable(error: Exception) -> Exception:
     """An error that the worker can unpickle without importing vLLM."""
+    if isinstance(error, exceptions.EngineDeadError):
+        return EngineDeadError(f"vLLM's engine has died: {error}")
     if type(error) in (InputError, ValueError, RuntimeError, FloatingPointError):
         return type(error)(str(error))
     return RuntimeError(f"vLLM failed with {type(error).__name__}: {error}")

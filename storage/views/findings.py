@@ -38,7 +38,7 @@ def _now(run: Overview, name: str) -> float:
 
 def _driver(run: Overview) -> Iterator[Finding]:
     if why := run.gone():
-        advice = " The same command resumes it." * (run.history.record.command == "train")
+        advice = f" To go on: {run.history.resume_command()}" * (run.history.record.command == "train")
         yield Finding("The driver seems to be gone", f"The run has not ended, but {why}.{advice}")
 
 

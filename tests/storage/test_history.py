@@ -10,7 +10,7 @@ from storage.history import History
 from storage.writer import FencedError, Writer
 
 RECORD = events.Record(run_id="r")
-STATE = ("step", "planned_step", "cursor", "starts", "saved", "ended", "failed_since_plan", "updated")
+STATE = ("step", "cursor", "starts", "saved", "ended", "failed_since_step", "updated")
 
 
 def generate(writer, position):
@@ -53,6 +53,17 @@ def test_a_writers_history_says_what_the_log_says(writer):
     assert (live.step, live.cursor, live.newest("checkpoint").step, live.newest("model")) == (6, 6, 4, None)
     assert live.retired() == read.retired() == ["b", "c", "a"]
     assert live.waiting_parts() == read.waiting_parts() == read.parts[-1:]
+
+
+def test_a_plan_takes_effect_with_its_outcome_and_until_then_can_be_replaced(writer):
+    files = [writer.folder.write(f"plans/7-{attempt}", b"") for attempt in range(2)]
+    writer.commit(events.Planned(step=7, plan=files[0], ledger=files[0], cursor=9, retired=["d"], restored=["b"]))
+    assert (writer.history.cursor, writer.history.retired()) == (6, ["b", "c", "a"])
+    writer.commit(events.Planned(step=7, plan=files[1], ledger=files[1], cursor=7, retired=["e"]))
+    writer.commit(events.Trained(step=7, applied=[True], execution=None, metrics=[], files=[]))
+    read = History(writer.folder)
+    assert (read.cursor, read.retired()) == (7, ["b", "c", "a", "e"])
+    assert read.uncommitted(file.path for file in files) == ["plans/7-0"]
 
 
 def test_a_writers_history_holds_only_the_steps_after_its_newest_checkpoint(writer):

@@ -77,12 +77,13 @@ def test_a_reward_that_raises_on_some_samples_leaves_them_unscored(start, capsys
     assert "ValueError: odd" in capsys.readouterr().out
 
 
-def test_a_reward_that_always_raises_stops_the_run_until_it_is_mended(train, tmp_path):
+def test_a_reward_that_always_raises_stops_the_run_until_it_is_mended(start, train, tmp_path, capsys):
     with pytest.raises(storage.RunError, match=r"(?s)task\.py.*in always_raises.*ZeroDivisionError"):
         train(f"reward.functions={TASK}:always_raises", f"run.dir={tmp_path}")
     assert storage.open_run(tmp_path).status == "failed"
-    fates = table(train(f"run.dir={tmp_path}").ledger()).fate.value_counts().to_dict()
+    fates = table(start(f"run.dir={tmp_path}").wait().ledger()).fate.value_counts().to_dict()
     assert fates == {"trained": 24, "failed": 8}
+    assert "ZeroDivisionError" not in capsys.readouterr().out
 
 
 def test_episodes_of_several_turns_and_segments_train_only_what_was_sampled(train):

@@ -1,8 +1,9 @@
 import importlib.util
 
+import psutil
 import pytest
 
-from tests.runs import TASK, table
+from tests.runs import TASK, history, table, until
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="`make test-vllm` runs this")
 
@@ -16,3 +17,15 @@ def test_a_run_on_vllm_learns(train, changes):
     assert metrics.reward_mean[:2].mean() < 0.3 < 0.7 < metrics.reward_mean[-5:].mean()
     assert metrics[metrics.staleness_max == 0].logprob_gap_max.max() < 2e-4
     assert set(table(run.trajectories("split == 'eval'")).max_version) == {0, 30}
+
+
+@pytest.mark.timeout(900)
+def test_two_engines_that_are_killed_in_one_step_are_both_replaced(start):
+    job = start("rollout.engine=vllm", "rollout.workers=2", "rollout.max_staleness=0", "run.steps=40")
+    until(lambda: job.run.step >= 1, 600)
+    engines = [p for p in psutil.Process().children(recursive=True) if "vllm_process" in " ".join(p.cmdline()[:4])]
+    for engine in engines:
+        engine.kill()
+    run = job.wait(show=False)
+    assert sum("vLLM's process has ended" in incident.message for incident in history(run).incidents) == 2
+    assert (len(engines), table(run.ledger()).fate.tolist()) == (2, ["trained"] * 320)

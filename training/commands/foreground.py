@@ -45,11 +45,9 @@ def run_in_foreground(prepare: Callable[[], Work], closing: Callable[[Run], list
     except KeyboardInterrupt:
         if job:
             job.stop()
-            if work.session.opened.is_set() and work.session.progress.steps:
-                print(
-                    f"Stopped after step {job.run.step}. To go on, use the same run.dir={plain(job.run.path)}",
-                    file=sys.stderr,
-                )
+            if work.session.opened.is_set() and work.session.progress.steps and (history := work.session.history):
+                message = f"Stopped after step {history.step}. To go on: {history.resume_command()}"
+                print(plain(message), file=sys.stderr)
         return 128 + (received or [signal.SIGINT])[0]
     finally:
         for number, handler in before.items():

@@ -7,7 +7,6 @@ The run's files of code and data are read again, from the folder in which it was
 """
 
 import argparse
-import os
 import sys
 from contextlib import chdir
 from pathlib import Path
@@ -40,7 +39,9 @@ def run(args: argparse.Namespace) -> int:
     if (address := origin.config["cluster"]["address"]) and "cluster.address" not in keys:
         print(plain(f"It last ran on {address}. With no cluster.address, it goes on here."), file=sys.stderr)
     here = Path.cwd()
-    there = Path(origin.working_directory) if os.path.isdir(origin.working_directory or "") else here
-    config = config_from(origin.config, args.overrides, typed_in=None if there == here else here, same_run=True)
+    there = began if (began := Path(origin.working_directory or here)).is_dir() else here
+    # Consent to one change of the data is not consent to the next.
+    overrides = ["data.accept_changes=false", *args.overrides]
+    config = config_from(origin.config, overrides, typed_in=None if there == here else here, same_run=True)
     with chdir(there):
         return train(config.replace("run", dir=url), history)

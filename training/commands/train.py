@@ -8,10 +8,14 @@ The same command resumes a run.dir that is already there. So does `rollbook resu
 """
 
 import argparse
+import shlex
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from storage.errors import InputError
 from training.config.keys import Config
 from training.config.loading import load_config, recipes
+from training.config.overrides import keys_of
 
 if TYPE_CHECKING:
     from storage.history import History
@@ -23,7 +27,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    return train(load_config(*split_recipe(args.overrides)))
+    recipe, *overrides = split_recipe(args.overrides)
+    config = load_config(recipe, *overrides)
+    if config.run.dir and recipe is None and not {"data.train", "replay.sources"} & keys_of(overrides):
+        _check_is_quick_start(config.run.dir, config, overrides)
+    return train(config)
+
+
+def _check_is_quick_start(url: str, config: Config, overrides: list[str]) -> None:
+    """With no recipe and no data the settings are the quick start's, and its model would be downloaded in vain."""
+    from storage.folder import Folder
+    from storage.history import read_record
+
+    record = read_record(folder := Folder(url))
+    if record and record.command in ("train", "reproduce"):
+        theirs = [Path(source["path"]).name for source in record.config["data"]["train"]]
+        if theirs != [Path(source.path).name for source in config.data.train]:
+            rest = [override for override in overrides if keys_of([override]) != {"run.dir"}]
+            raise InputError(
+                f"{folder.url} is not a run of the quick start, and no recipe or data.train is given. "
+                f"To go on with its own settings: {shlex.join(['rollbook', 'resume', url, *rest])}"
+            )
 
 
 def train(config: Config, history: "History | None" = None) -> int:

@@ -12,7 +12,7 @@ from storage import tables
 from storage.comparison.arrays import weight_jobs, weights
 from storage.comparison.result import merge
 from storage.comparison.values import Tolerance
-from storage.errors import InputError
+from storage.errors import InputError, RunError
 from storage.events import Execution, Generated, Metric, Planned, Record
 from storage.folder import File, Folder
 from storage.groups import read_groups
@@ -31,6 +31,7 @@ from training.project import recorded_code
 from training.session import Session
 from training.workers.cluster import RunCluster
 from training.workers.generators import GeneratorPool
+from training.workers.memory import RowsTooLongError
 
 _FILES_A_TASK = 256
 # These decided which rows there are. The rows are now given.
@@ -96,6 +97,9 @@ class PlanCopier:
 
     def execution(self, step: int) -> Execution | None:
         return None if self._keys & {"workers", "micro_batch_tokens"} else self._source.outcomes[step].execution
+
+    def plan_without(self, rows: RowsTooLongError) -> tuple[Planned, Plan]:
+        raise RunError(f"{rows}, and without it this would not be the original's step")
 
     def release(self) -> None:
         pass

@@ -14,7 +14,7 @@ from rollout.engines.config import ADAPTER
 from rollout.records import Sampling
 from rollout.worker import Batch, Draw, WrittenBatch
 from storage import tables
-from storage.errors import RunError
+from storage.errors import InputError, RunError
 from storage.events import Evaluation, Metric, Part, Saved
 from storage.history import History
 from storage.models import model_folder
@@ -23,11 +23,8 @@ from training.evaluation import harness
 from training.inputs import Inputs
 from training.metrics import as_metrics, evaluation_metrics
 from training.monitoring.progress import SAMPLE_ROWS, Evaluated, Progress
+from training.workers.failures import WorkError
 from training.workers.generators import GeneratorPool
-
-
-class _UnscoredError(RunError):
-    pass
 
 
 def pending(history: History, every: bool = False) -> dict[int, Saved | None]:
@@ -103,7 +100,7 @@ class Evaluator:
             return Evaluation(step=step, state="done", metrics=metrics, parts=parts, files=files)
         except RunError as error:
             # What ends the whole run leaves this job interrupted, so that a resume takes it up.
-            if isinstance(error, FencedError) or (pool and pool.essential and not isinstance(error, _UnscoredError)):
+            if isinstance(error, FencedError) or (pool and pool.essential and not isinstance(error, WorkError)):
                 raise
             self._progress.warn(f"the evaluation of step {step} failed: {error}")
             return Evaluation(step=step, state="failed", error=str(error))
@@ -122,7 +119,7 @@ class Evaluator:
             groups = [group for batch in written for group in batch.groups]
             errors = [error for group in groups for error in group.errors()]
             if errors and not any(group.rewards() for group in groups):
-                raise _UnscoredError(f"no episode of {name} could be scored. The last error:\n{errors[-1]}")
+                raise WorkError(f"no episode of {name} could be scored. The last error:\n{errors[-1]}")
             numbers = evaluation_metrics(groups, self._config.samples) | {"skipped_prompts": len(prompts) - len(groups)}
             metrics += as_metrics(numbers, name)
             parts += [batch.part for batch in written]
@@ -135,7 +132,10 @@ class Evaluator:
         size = max(1, min(rollout.max_batch // config.samples, math.ceil(len(prompts) / pool.size)))
 
         def batch_from(start: int) -> Batch:
-            draws = (Draw(n, 0, prompts[n]) for n in range(start, min(start + size, len(prompts))))
+            try:
+                chosen = [n for n in range(start, min(start + size, len(prompts))) if self._inputs.fits(prompts, n)]
+            except InputError as error:
+                raise WorkError(str(error)) from None
             return Batch(
                 folder=self._folder,
                 run_id=run_id,
@@ -144,12 +144,17 @@ class Evaluator:
                 version=step,
                 sampling=Sampling(config.max_new_tokens or rollout.max_new_tokens, temperature, config.top_p),
                 group_size=config.samples,
-                draws=[draw for draw in draws if self._inputs.fits(draw.prompt)],
+                draws=[Draw(n, 0, prompts[n]) for n in chosen],
             )
 
         batches, written = map(batch_from, range(0, len(prompts), size)), list[WrittenBatch]()
         while wave := list(islice(batches, 2 * pool.size)):
-            written += await asyncio.gather(*(pool.generate(batch, exclusive=True) for batch in wave if batch.draws))
+            calls = [pool.generate(batch, exclusive=True) for batch in wave if batch.draws]
+            # All of them end before the job does, so that none is still sampling when the generators get other weights.
+            for result in await asyncio.gather(*calls, return_exceptions=True):
+                if isinstance(result, BaseException):
+                    raise result
+                written.append(result)
         return written
 
     async def _command(self, step: int, saved: Saved | None) -> list[Metric]:

@@ -8,7 +8,7 @@ from rollout.records import derive_seed
 from storage import prompts
 from storage.folder import Folder
 from storage.groups import Group
-from storage.history import History
+from storage.history import History, read_record
 from training.config.keys import Config
 
 
@@ -23,8 +23,8 @@ class Attempt(NamedTuple):
 class Curriculum:
     """Owns how each prompt fared when it was last tried, and decides from that which to retire or pass over."""
 
-    def __init__(self, config: Config, size: int) -> None:
-        """`size` is the number of prompts in an epoch."""
+    def __init__(self, config: Config, size: int, history: History | None = None) -> None:
+        """`size` is the number of prompts in an epoch, and `history` is that of a run to resume."""
         self._config, self._size = config.filter, size
         self._seed, self._group_size = config.run.seed, config.rollout.group_size
         self._needed = self._config.retire_above is not None or self._config.favour_mixed
@@ -33,22 +33,32 @@ class Curriculum:
         self._changes: dict[str, bool] = {}
         """Whether each prompt whose state the log does not yet know is now retired."""
         self._cursor = 0
+        self.notes: list[str] = []
+        """What to tell the user at the start."""
         for path in self._config.history:
-            self._learn(History(Folder(path)), None)
+            if history and history.has_used("filter", "history", path) and not read_record(Folder(path)):
+                self.notes.append(f"{path} is gone, so its pass rates are no longer used.")
+            else:
+                self._learn(History(Folder(path)), None)
 
     @property
     def retired(self) -> int:
         return len(self._retired)
 
     def resume(self, history: History, prompt_ids: Iterable[str]) -> None:
-        """Take up the run's own state. `prompt_ids` are those of its prompts, and are read only for filter.history."""
+        """Take up the run's own state. `prompt_ids` are those of its prompts, and are read only where needed."""
         self._cursor, self._retired = history.cursor, dict.fromkeys(history.retired())
         self._learn(history, history.cursor)
         if self._config.retire_above is None:
             self._restore(list(self._retired))
-        elif not history.planned_step and self._newest:
+        elif not history.step and self._newest:
             self._newest = {key: self._newest[key] for key in prompt_ids if key in self._newest}
             self._retire(-1)
+        elif history.record.pins and any(s.prompts not in (None, history.record.pins.data) for s in history.starts):
+            # The data has changed, and a prompt that has left it must not count as one of its retired.
+            present = set(prompt_ids)
+            self._newest = {key: seen for key, seen in self._newest.items() if key in present}
+            self._restore([key for key in self._retired if key not in present])
 
     def skips(self, prompt_id: str, position: int) -> bool:
         if prompt_id in self._retired:

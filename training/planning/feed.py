@@ -8,20 +8,23 @@ from dataclasses import dataclass, field
 from dataflow.admission import Admission
 from rollout.data.prompts import Prompts
 from rollout.records import Sampling
-from rollout.worker import Batch, Draw, WrittenBatch
-from storage.errors import RunError
-from storage.events import Generated
-from storage.groups import Group, read_groups
+from rollout.worker import ERROR_LENGTH, Batch, Draw, WrittenBatch
+from storage import tables
+from storage.errors import InputError
+from storage.events import Generated, Incident, Missing, Part
+from storage.groups import Group, read_groups, summarise
+from storage.history import History
 from storage.ledger import Verdict
 from storage.writer import Writer
 from training.inputs import Inputs
 from training.monitoring.progress import Progress
 from training.planning.curriculum import Curriculum
+from training.planning.episode_errors import EpisodeErrors
 from training.planning.selection import Selection
+from training.workers.failures import WorkError
 from training.workers.generators import GeneratorPool
 
-BROKEN_STEPS = 3
-ERRORS_SHOWN = 3
+ROWS_NAMED = 10
 
 
 @dataclass
@@ -31,15 +34,15 @@ class FreshGroups:
     verdicts: list[Verdict] = field(default_factory=list)
     cursor: int = 0
     """The position in the prompt stream just after the last of them."""
-    overlong: int = 0
-    """How many prompts on the way there were too long."""
+    skipped: int = 0
+    """How many prompts on the way there were too long, or could not be rendered."""
 
 
 @dataclass
 class _Admitted:
     draw: Draw
-    overlong: int
-    """How many prompts just before it were too long."""
+    skipped: int
+    """How many prompts just before it were skipped."""
     was_stored: bool
     """Whether an earlier driver generated it."""
     group: asyncio.Future[Group] = field(default_factory=asyncio.Future)
@@ -69,18 +72,19 @@ class Feed:
         self._admission = Admission(
             batch=config.fresh_per_step,
             staleness=self._staleness,
-            steps=config.run.steps - history.planned_step,
+            steps=config.run.steps - history.step,
             max_running=self._groups_per_generator * generators.size,
         )
         stored = read_groups(writer.folder, history.waiting_parts(), writer.record.run_id)
         self._stored = {group.position: group for group in stored if group.position >= history.cursor}
         # What an earlier driver's settings or bugs spoiled must not cost this one a step.
-        self._spoiled_fates = ("stale", "failed") if history.failed_since_plan else ("stale",)
+        self._spoiled_fates = ("stale", "failed") if _may_be_mended(history) else ("stale",)
         self._draws = self._stream(inputs.prompts, history.cursor)
         self._queue: deque[_Admitted] = deque()
         self._queued = asyncio.Event()
         self._uncommitted: list[tuple[WrittenBatch, Sequence[_Admitted]]] = []
-        self._errors = _EpisodeErrors(progress)
+        self._errors = EpisodeErrors(progress)
+        self._refused: set[int] = set()
         self._open = False
 
     def release(self) -> None:
@@ -93,6 +97,7 @@ class Feed:
     async def take(self, step: int) -> FreshGroups:
         """The next groups in the order of admission, up to a batch of them that count."""
         batch, fresh = self._admission.batch, FreshGroups()
+        played: list[Group] = []
         refills_left = self._config.filter.max_refill * batch
         while sum(not verdict.replaced for verdict in fresh.verdicts) < batch:
             admitted = await self._next_admitted()
@@ -106,9 +111,11 @@ class Feed:
                 self._admission.refund()
                 self._admit_early()
             fresh.verdicts.append(verdict)
+            played += [] if admitted.was_stored else [verdict.group]
             fresh.cursor = admitted.draw.position + 1
-            fresh.overlong += admitted.overlong
-        self._errors.check(step, [verdict.group for verdict in fresh.verdicts])
+            fresh.skipped += admitted.skipped
+        # The errors of stored groups are an earlier driver's, and their cause may be gone.
+        self._errors.check(step, played)
         if not refills_left:
             self._warn_if_starved(step, fresh.verdicts)
         return fresh
@@ -129,8 +136,8 @@ class Feed:
     def _admit(self) -> None:
         new: list[_Admitted] = []
         while self._open and self._admission.room() > 0:
-            draw, overlong = next(self._draws)
-            admitted = _Admitted(draw, overlong, was_stored=draw.position in self._stored)
+            draw, skipped = next(self._draws)
+            admitted = _Admitted(draw, skipped, was_stored=draw.position in self._stored)
             self._admission.submit()
             self._queue.append(admitted)
             self._queued.set()
@@ -149,13 +156,18 @@ class Feed:
         """Cut `admitted` evenly among the generators, and commit all of it at once."""
         count = min(self._generators.size, len(admitted))
         shares = [admitted[len(admitted) * n // count : len(admitted) * (n + 1) // count] for n in range(count)]
-        calls = [self._generators.generate(self._batch(share), exclusive=not self._staleness) for share in shares]
-        written = await asyncio.gather(*calls)
+        written = await asyncio.gather(*(self._play(self._batch(share)) for share in shares))
         self._uncommitted += zip(written, shares, strict=True)
         # Whatever else finishes in this turn of the event loop shares the commit.
         await asyncio.sleep(0)
         self._commit()
         self._admit_early()
+
+    async def _play(self, batch: Batch) -> WrittenBatch:
+        try:
+            return await self._generators.generate(batch, exclusive=not self._staleness)
+        except WorkError as error:
+            return _failed(batch, str(error))
 
     def _batch(self, share: Sequence[_Admitted]) -> Batch:
         rollout, run_id = self._config.rollout, self._writer.record.run_id
@@ -182,27 +194,38 @@ class Feed:
                     admitted.group.set_result(group)
 
     def _stream(self, prompts: Prompts, cursor: int) -> Iterator[tuple[Draw, int]]:
-        """The prompts to play from `cursor` on, each with the number of overlong ones just before it.
+        """The prompts to play from `cursor` on, each with the number of skipped ones just before it.
 
         Every position has its prompt, drawn or not, so a resumed run finds its stored groups by position.
         """
         epoch, start = divmod(cursor, len(prompts))
-        overlong = passed_over = 0
+        skipped = passed_over = 0
         while True:
             order = prompts.order(self._config.run.seed, epoch)
             for offset in range(start, len(prompts)):
-                draw = Draw(epoch * len(prompts) + offset, epoch, prompts[int(order[offset])])
+                draw = Draw(epoch * len(prompts) + offset, epoch, prompts[index := int(order[offset])])
                 passed_over += 1
                 if draw.position not in self._stored:
                     # After an epoch's worth with nothing to draw, any prompt will do.
                     if passed_over <= len(prompts) and self._curriculum.skips(draw.prompt.id, draw.position):
                         continue
-                    if not self._fits(draw.prompt):
-                        overlong += 1
+                    if not self._is_playable(prompts, index):
+                        skipped += 1
                         continue
-                yield draw, overlong
-                overlong = passed_over = 0
+                yield draw, skipped
+                skipped = passed_over = 0
             epoch, start = epoch + 1, 0
+
+    def _is_playable(self, prompts: Prompts, index: int) -> bool:
+        try:
+            return self._fits(prompts, index)
+        except InputError as error:
+            if index not in self._refused and len(self._refused) < ROWS_NAMED:
+                self._refused.add(index)
+                step, message = self._writer.history.step + 1, f"{error}. That prompt is skipped."
+                self._writer.commit(Incident(step=step, role="data", message=message))
+                self._progress.warn(f"step {step}: {message}")
+            return False
 
     def _warn_if_starved(self, step: int, verdicts: Sequence[Verdict]) -> None:
         fates = Counter(verdict.fate for verdict in verdicts)
@@ -214,23 +237,16 @@ class Feed:
             )
 
 
-class _EpisodeErrors:
-    """Shows the first few kinds of error in episodes, and ends a run in which nothing can be scored."""
+def _may_be_mended(history: History) -> bool:
+    """Whether a driver has failed, or begun with other code or settings, since the last step."""
+    starts = [(start.code, start.config.get("reward"), start.config.get("rollout")) for start in history.starts[-2:]]
+    return history.failed_since_step or starts[0] != starts[-1]
 
-    def __init__(self, progress: Progress) -> None:
-        self._progress = progress
-        self._kinds_shown: set[str] = set()
-        # So a driver's first step has to score something.
-        self._broken_steps = BROKEN_STEPS - 1
 
-    def check(self, step: int, groups: Sequence[Group]) -> None:
-        errors = [error for group in groups for error in group.errors()]
-        scored = any(group.rewards() for group in groups)
-        self._broken_steps = self._broken_steps + 1 if errors and not scored else 0
-        if self._broken_steps >= BROKEN_STEPS:
-            raise RunError(f"no episode of step {step} could be scored. The last error:\n{errors[-1]}")
-        for error in errors:
-            kind = error.splitlines()[-1].partition(":")[0]
-            if kind not in self._kinds_shown and len(self._kinds_shown) < ERRORS_SHOWN:
-                self._progress.warn(f"step {step}: {len(errors)} episode(s) are unscored, one because of:\n{error}")
-                self._kinds_shown.add(kind)
+def _failed(batch: Batch, error: str) -> WrittenBatch:
+    """`batch` as if each of its episodes had ended with `error`."""
+    table, positions = tables.TRAJECTORIES.empty_table(), [draw.position for draw in batch.draws]
+    file = tables.write(batch.folder, tables.new_path("trajectories/train", batch.version), table)
+    lost = [Missing(draw.position, draw.prompt.id, draw.prompt.dataset, error[-ERROR_LENGTH:]) for draw in batch.draws]
+    part = Part(file=file, rows=0, positions=positions, missing=lost * batch.group_size)
+    return WrittenBatch(part, summarise(part, table, batch.prefix))

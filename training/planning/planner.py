@@ -1,22 +1,24 @@
 """Where a step's plan comes from: fresh groups, replayed ones, or both."""
 
 import asyncio
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from storage.events import Execution, Planned
 from storage.folder import Folder
 from storage.history import History
-from storage.ledger import write_ledger
+from storage.ledger import Verdict, write_ledger
 from storage.plan import Plan
 from storage.writer import Writer
 from training.inputs import Inputs
 from training.planning.assembly import make_plan
 from training.planning.curriculum import Curriculum
 from training.planning.feed import Feed, FreshGroups
+from training.planning.long_rows import LongRows
 from training.planning.replay import Replay
 from training.planning.selection import Selection
 from training.workers.cluster import RunCluster
 from training.workers.generators import GeneratorPool
+from training.workers.memory import RowsTooLongError
 
 
 class PlanSource(Protocol):
@@ -39,11 +41,25 @@ class PlanSource(Protocol):
     async def plan(self, step: int) -> tuple[Planned, Plan]:
         """Write a step's plan and ledger, and return the event that will commit them."""
 
+    def plan_without(self, rows: RowsTooLongError) -> tuple[Planned, Plan]:
+        """The last step's plan again, without `rows`. Later plans leave such rows out too."""
+
     def execution(self, step: int) -> Execution | None:
         """How the step is to be executed, if not as the config says."""
 
     def release(self) -> None:
         """The generators hold one more version."""
+
+
+class _Draft(NamedTuple):
+    """All that a step's plan is written from."""
+
+    step: int
+    verdicts: list[Verdict]
+    counts: dict[str, float]
+    cursor: int
+    retired: list[str]
+    restored: list[str]
 
 
 class Planner:
@@ -53,11 +69,12 @@ class Planner:
         """Checks the queries and the other runs that the config names. `history` is that of a run to resume."""
         config = inputs.config
         self._selection = Selection(config.train.objective.advantage, inputs.code, config.filter.groups)
-        self._curriculum = Curriculum(config, len(inputs.prompts)) if inputs.prompts else None
-        self._replay = Replay(inputs, self._selection, folder) if config.replayed_per_step else None
+        self._curriculum = Curriculum(config, len(inputs.prompts), history) if inputs.prompts else None
+        self._replay = Replay(inputs, self._selection, folder, history) if config.replayed_per_step else None
         if self._replay and not inputs.prompts:
             self._replay.check_offline(history)
         self._feed: Feed | None = None
+        self._long_rows = LongRows()
 
     async def start(
         self,
@@ -68,6 +85,9 @@ class Planner:
         tasks: asyncio.TaskGroup,
     ) -> None:
         self._inputs, self._history, self._progress = inputs, writer.history, cluster.progress
+        for part in (self._replay, self._curriculum):
+            for note in part.notes if part else ():
+                cluster.progress.note(note)
         if self._replay:
             self._replay.resume(writer.history)
             await self._replay.copy_in(cluster, writer)
@@ -92,19 +112,36 @@ class Planner:
                 verdicts += self._replay.take(step)
                 self._replay.observe(groups)
             retired, restored = self._curriculum.observe(groups, fresh.cursor) if self._curriculum else ([], [])
+            if undone := self._history.plans.get(step):
+                # Older releases apply every plan that they read, so a plan takes back what the one it replaces did.
+                retired, restored = (
+                    retired + [key for key in undone.restored if key not in restored],
+                    restored + [key for key in undone.retired if key not in retired],
+                )
             counts = {
-                "skipped_prompts": float(fresh.overlong),
+                "skipped_prompts": float(fresh.skipped),
                 "retired_prompts": self._curriculum.retired if self._curriculum else 0,
             }
-            plan = make_plan(step, self._inputs.config, self._inputs.code, verdicts, counts)
-            planned = Planned(
-                step=step,
-                plan=plan.write(self._history.folder),
-                ledger=write_ledger(self._history.folder, step, verdicts),
-                cursor=fresh.cursor,
-                retired=retired,
-                restored=restored,
-            )
+            self._draft = _Draft(step, verdicts, counts, fresh.cursor, retired, restored)
+            return self._write(self._draft)
+
+    def plan_without(self, rows: RowsTooLongError) -> tuple[Planned, Plan]:
+        self._long_rows.limit = rows.limit
+        return self._write(self._draft)
+
+    def _write(self, draft: _Draft) -> tuple[Planned, Plan]:
+        step, verdicts, folder = draft.step, draft.verdicts, self._history.folder
+        if warning := self._long_rows.leave_out(folder, step, verdicts):
+            self._progress.warn(warning)
+        plan = make_plan(step, self._inputs.config, self._inputs.code, verdicts, draft.counts)
+        planned = Planned(
+            step=step,
+            plan=plan.write(folder),
+            ledger=write_ledger(folder, step, verdicts),
+            cursor=draft.cursor,
+            retired=draft.retired,
+            restored=draft.restored,
+        )
         return planned, plan
 
     def execution(self, step: int) -> None:

@@ -17,7 +17,7 @@ from storage.errors import InputError, RunError
 from storage.events import Generated, Part, Pins
 from storage.folder import File, Folder
 from storage.groups import COLUMNS, Group, read_groups, summarise
-from storage.history import History
+from storage.history import History, read_record
 from storage.ledger import Verdict
 from storage.models import model_folder
 from storage.query import Query
@@ -40,8 +40,8 @@ class Candidate(NamedTuple):
 class Replay:
     """Owns the groups that may be replayed: a fixed set from other runs, and a window on this run's newest."""
 
-    def __init__(self, inputs: Inputs, selection: Selection, folder: Folder) -> None:
-        """Reads and checks the sources, and changes nothing."""
+    def __init__(self, inputs: Inputs, selection: Selection, folder: Folder, history: History | None = None) -> None:
+        """Reads and checks the sources, and changes nothing. `history` is that of a run to resume."""
         config = inputs.config
         self._selection, self._folder, self._pins = selection, folder, inputs.pins
         self._config, self._seed, self._per_step = config.replay, config.run.seed, config.replayed_per_step
@@ -50,7 +50,18 @@ class Replay:
         sources = [folder if name == "self" else Folder(name) for name in config.replay.sources or ["self"]]
         self._own = any(source.url == folder.url for source in sources)
         self._window: deque[Candidate] = deque(maxlen=config.replay.window)
-        found = {c.group_id: c for source in sources if source.url != folder.url for c in self._scan(source)}
+        found: dict[str, Candidate] = {}
+        self.notes: list[str] = []
+        """What to tell the user at the start."""
+        for name, source in zip(config.replay.sources, sources, strict=False):
+            if source.url == folder.url:
+                continue
+            if history and history.has_used("replay", "sources", name) and not read_record(source):
+                self.notes.append(f"{source.url} is gone, so only the groups that were copied in are replayed.")
+                for file in (part.file for part in history.parts if part.replayed):
+                    found |= {v.group.id: Candidate(v.group.id, folder, file) for v in self._verdicts(folder, file)}
+            else:
+                found |= {candidate.group_id: candidate for candidate in self._scan(source)}
         self._others = sorted(found.values(), key=lambda candidate: derive_seed(config.run.seed, candidate.group_id))
         # No more are copied in than the run can use.
         del self._others[config.run.steps * config.replayed_per_step :]

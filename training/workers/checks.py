@@ -39,6 +39,8 @@ async def check_worker(cluster: Cluster, worker: Worker, folder: Folder, path: s
         raise InputError(f"worker {worker} has another Rollbook: {theirs}, where the driver has {ours}")
     try:
         cause = await asyncio.wrap_future(cluster.apply(worker, "check", _unreachable, folder.url, path))
+    except WorkerLostError:
+        raise
     except WorkerError as error:
         cause = error.cause
     if cause:

@@ -1,7 +1,8 @@
 """The cluster of one run: which workers it has, which role each serves, and the calls on them."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Hashable, Sequence
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
@@ -10,7 +11,7 @@ from distributed import Client
 
 from dataflow import devices
 from dataflow.cluster import Cluster
-from dataflow.errors import WorkerError
+from dataflow.errors import WorkerError, WorkerLostError
 from dataflow.group import WorkerGroup
 from dataflow.placement import (
     MAIN_ROLES,
@@ -31,9 +32,10 @@ from training.config.keys import ClusterConfig
 from training.monitoring.progress import Progress
 from training.workers.checks import check_worker, check_workers
 from training.workers.connecting import open_cluster, wait_for_workers
-from training.workers.failures import FailurePolicy, ruins_process
+from training.workers.failures import FailurePolicy, belongs_to, is_bad_input, ruins_process
 
 T = TypeVar("T")
+LOADS_TRIED = 3
 
 
 class RunCluster:
@@ -48,7 +50,9 @@ class RunCluster:
         self.commit: Callable[[Event], None] | None = None
         """Records incidents, once there is a run to record them in."""
         self._groups: set[WorkerGroup] = set()
-        self._passed_check = {worker: True for workers in self.assigned.values() for worker in workers}
+        self._checked = {worker for workers in self.assigned.values() for worker in workers}
+        self._failed_loads: Counter[Worker] = Counter()
+        self._refused: dict[Worker, str] = {}
 
     def start_group(
         self, workers: Sequence[Worker], role: str, cls: Callable[..., Any], /, **arguments: Any
@@ -91,22 +95,46 @@ class RunCluster:
         found = usable(await asyncio.wrap_future(self.dask.workers()))
         shares_with = set(MAIN_ROLES) - {role} if share and self.layout.shared else set()
         taken = {worker for name, workers in self.assigned.items() if name not in shares_with for worker in workers}
-        free = [worker for worker in found if worker not in taken]
+        free = [worker for worker in found if worker not in taken and worker not in self._refused]
         if role != TRAINER and not shares_with:
             # The trainer forms again only at its next call, and has first claim on one worker for each dead rank.
-            dead = sum(not self.dask.alive(worker) for worker in self.assigned[TRAINER])
+            dead = sum(not self.may_use(worker) for worker in self.assigned[TRAINER])
             claimed = trainer_order(free, dead)[:dead]
             free = [worker for worker in free if worker not in claimed]
         widths = {len(worker.gpus) for worker in self.layout.roles[role]}
-        return [w for w in free if w.may(role) and len(w.gpus) in widths and await self._passes_check(w)]
+        return [w for w in free if w.may(role) and len(w.gpus) in widths and await self._passes_check(w, role)]
 
-    def report_failure(self, error: WorkerError, policy: FailurePolicy) -> None:
+    def report_failure(self, error: WorkerError, policy: FailurePolicy, needed: Hashable = None) -> None:
         """Carry out what `policy` decides about `error`: log it, and raise if that is the end."""
-        decision = policy.record(error, self.progress.step + 1)
+        decision = policy.record(error, self.progress.step + 1, needed)
         if decision.is_incident:
             self.record_incident(error.role, error.worker, error.cause)
+        if isinstance(decision.fatal, InputError) and self.config.address:
+            # The driver has found nothing wrong with the same input, so this machine may be what differs.
+            raise InputError(f"{error.role} on {error.worker}: {error.cause}")
         if decision.fatal:
             raise decision.fatal
+
+    def blame_load(self, worker: Worker, error: WorkerError) -> bool:
+        """`worker` could not load what another has. Say whether that is its own fault, and so costs the run nothing.
+
+        One that lacks something is refused at once, and any other after a few tries.
+        """
+        if belongs_to(error) == "worker" or "DamageError" in error.kinds:
+            return False
+        self._failed_loads[worker] += 1
+        if is_bad_input(error) or self._failed_loads[worker] >= LOADS_TRIED:
+            self._refuse(worker, error.role, error.cause)
+        else:
+            self.record_incident(error.role, str(worker), error.cause)
+        return True
+
+    def may_use(self, worker: Worker) -> bool:
+        return self.dask.alive(worker) and worker not in self._refused
+
+    def refusals(self) -> str:
+        """The end of a message about a lack of workers."""
+        return "".join(f"; {worker} was refused ({cause})" for worker, cause in list(self._refused.items())[-3:])
 
     def record_incident(self, role: str, worker: str | None, message: str, recovered_in: float | None = None) -> None:
         step = min(self.progress.step + 1, self.progress.steps)
@@ -114,15 +142,25 @@ class RunCluster:
             self.commit(Incident(step=step, role=role, worker=worker, message=message, recovered_in=recovered_in))
         self.progress.warn(f"step {step}: {role}{f' on {worker}' if worker else ''}: {message}")
 
-    async def _passes_check(self, worker: Worker) -> bool:
-        if worker not in self._passed_check:
+    async def _passes_check(self, worker: Worker, role: str) -> bool:
+        if worker not in self._checked and worker not in self._refused:
             try:
-                await check_worker(self.dask, worker, self.folder, RECORD)
-                self._passed_check[worker] = True
+                # Until the run is made, it has no file to look for.
+                if self.commit is None:
+                    await check_workers(self.dask, [worker], self.folder)
+                else:
+                    await check_worker(self.dask, worker, self.folder, RECORD)
+                self._checked.add(worker)
+            except WorkerLostError:
+                return False
             except (InputError, WorkerError) as error:
-                self._passed_check[worker] = False
-                self.progress.warn(f"{error}. It is not used.")
-        return self._passed_check[worker]
+                self._refuse(worker, role, str(error))
+        return worker not in self._refused
+
+    def _refuse(self, worker: Worker, role: str, cause: str) -> None:
+        if worker not in self._refused:
+            self._refused[worker] = cause
+            self.record_incident(role, str(worker), f"{cause}. It is not used.")
 
 
 @asynccontextmanager

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -16,7 +16,7 @@ from storage import tables
 from storage.errors import RunError
 from storage.writer import FencedError
 from training.workers.cluster import RunCluster
-from training.workers.failures import FailurePolicy
+from training.workers.failures import Attempts, FailurePolicy, WorkError, belongs_to, is_bad_input
 
 REPLACE_SECONDS = 1.0
 POLL_SECONDS = 0.05
@@ -62,6 +62,8 @@ class GeneratorPool:
         self._unstarted = list(workers)
         self._generators: list[_Generator] = []
         self._joining = 0
+        self._has_loaded = False
+        """Whether any has loaded the model. From then on, a worker that cannot is itself at fault."""
         self._lost_at: list[float] = []
         self._given_up: RunError | None = None
 
@@ -97,7 +99,11 @@ class GeneratorPool:
                     tasks.create_task(self._join(worker))
 
     async def generate(self, batch: Batch, *, exclusive: bool) -> WrittenBatch:
-        """Sample, score and write `batch`. If `exclusive`, it shares its engine with no other such batch."""
+        """Sample, score and write `batch`. If `exclusive`, it shares its engine with no other such batch.
+
+        Raises WorkError if the batch itself seems to be what fails.
+        """
+        attempts = Attempts(self._cluster.config.max_restarts)
         while True:
             generator = await self._least_loaded()
             # A new name for each attempt, so a late write by a worker given up for dead is never the one committed.
@@ -107,7 +113,11 @@ class GeneratorPool:
                 async with generator.exclusive if exclusive else nullcontext():
                     return await self._generate_on(generator.group, batch, 0 if exclusive else LINGER_SECONDS)
             except WorkerError as error:
-                await self._drop(generator, error)
+                if not is_bad_input(error):
+                    # What an evaluation raises costs that evaluation, and none of the run's restarts.
+                    await self._drop(generator, error, counts=batch.split != "eval" or belongs_to(error) != "work")
+                if is_bad_input(error) or attempts.are_spent_by(error):
+                    raise WorkError(f"a batch of {len(batch.draws)} prompt(s) was given up: {error}") from None
             finally:
                 self._add_load(generator, -len(batch.draws))
 
@@ -179,7 +189,8 @@ class GeneratorPool:
             if self._given_up:
                 raise self._given_up
             if waited > self._cluster.config.timeout:
-                raise self._policy.give_up(f"no {self._role} is left, and none came within {waited:.0f} s")
+                why = f"no {self._role} is left, and none came within {waited:.0f} s{self._cluster.refusals()}"
+                raise self._policy.give_up(why)
             await asyncio.sleep(POLL_SECONDS)
             waited = 0.0 if self._joining else waited + POLL_SECONDS
         return min(self._generators, key=lambda generator: generator.load)
@@ -208,27 +219,36 @@ class GeneratorPool:
                     await cluster.call(group, group.sleep())
                 self._generators.append(generator)
         except WorkerError as error:
-            await self._discard(generator, error)
+            if self._has_loaded and cluster.blame_load(worker, error):
+                await self._release(generator, error)
+            else:
+                await self._discard(generator, error, self._policy, needed=worker)
         else:
+            self._has_loaded = True
             if not expected:
                 took = time.monotonic() - self._lost_at.pop(0) if self._lost_at else 0.0
                 cluster.record_incident(self._role, str(worker), f"joined at version {self.version}", recovered_in=took)
         finally:
             self._joining -= 1
 
-    async def _drop(self, generator: _Generator, error: WorkerError) -> None:
-        # Every call that was in flight on it fails, and only the first counts.
+    async def _drop(self, generator: _Generator, error: WorkerError, counts: bool = True) -> None:
+        # Every call that was in flight on it fails, and only the first is reported.
         if generator in self._generators:
             self._generators.remove(generator)
-            await self._discard(generator, error)
+            await self._discard(generator, error, self._policy if counts else FailurePolicy(max_restarts=1))
 
-    async def _discard(self, generator: _Generator, error: WorkerError) -> None:
+    async def _discard(
+        self, generator: _Generator, error: WorkerError, policy: FailurePolicy, needed: Hashable = None
+    ) -> None:
         self._lost_at.append(time.monotonic())
         try:
-            self._cluster.report_failure(error, self._policy)
+            self._cluster.report_failure(error, policy, needed)
         except RunError as fatal:
             if self.essential or isinstance(fatal, FencedError):
                 raise
             self._given_up = fatal
+        await self._release(generator, error)
+
+    async def _release(self, generator: _Generator, error: WorkerError) -> None:
         await self._cluster.discard(generator.group, error)
         self._cluster.assigned[self._role].discard(generator.worker)

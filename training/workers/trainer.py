@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 from dataflow.errors import WorkerError, WorkerLostError
@@ -11,13 +11,24 @@ from dataflow.group import Each, WorkerGroup
 from dataflow.placement import TRAINER, Worker, trainer_order
 from storage.events import Execution, Planned, Saved
 from storage.folder import File, unique
+from storage.plan import Plan
 from storage.writer import SCRATCH, Writer
+from training.algorithms.presets import Objective
 from training.inputs import Inputs
 from training.trainer.messages import MICRO_BATCH_TOKENS, PolicySetup, Result
 from training.workers.cluster import RunCluster
 from training.workers.failures import FailurePolicy, out_of_memory
+from training.workers.memory import MemoryLimits, trained_lengths
 
 T = TypeVar("T")
+
+
+class _Taking(NamedTuple):
+    """A step that the ranks are at work on, and the limits that fall if it does not fit."""
+
+    planned: Planned
+    execution: Execution
+    memory: MemoryLimits
 
 
 class Trainer:
@@ -44,10 +55,11 @@ class Trainer:
         self.micro_batch_tokens = (
             config.train.micro_batch_tokens or MICRO_BATCH_TOKENS["gpu" if self._workers[0].gpus else "cpu"]
         )
-        self._ceiling: int | None = None
-        """Set once memory has run out: no micro-batch is larger from then on."""
-        self._past_ceiling: int | None = None
-        """The same for steps that are rolled forward, whose rounding it would change. Set only if they did not fit."""
+        self._memory = MemoryLimits()
+        self._past_memory = MemoryLimits()
+        """For steps that are rolled forward, whose rounding a ceiling would change. Lowered only if they do not fit."""
+        self._doing: Literal["loading", "other"] | _Taking = "other"
+        self._has_loaded = False
         self._group: WorkerGroup | None = None
         self._writer: Writer | None = None
         self._current = False
@@ -73,14 +85,20 @@ class Trainer:
             self._group, self._workers, self._wanted = None, self._cluster.layout.roles[TRAINER][:ranks], ranks
 
     async def train(self, planned: Planned, required: Execution | None = None) -> tuple[Result, Execution]:
-        """Take a committed step, executed as `required` or else as the config says. Also returns how it was."""
+        """Take a committed step, executed as `required` or else as the config says. Also returns how it was.
+
+        Raises RowsTooLongError if no size of micro-batch lets it fit in memory.
+        """
 
         async def work(group: WorkerGroup) -> tuple[Result, Execution]:
             threads = self._cluster.layout.threads(TRAINER, group.workers[0])
             own = Execution(ranks=len(group), threads=threads, micro_batch_tokens=self.micro_batch_tokens)
-            execution = self._possible(required or own, self._ceiling)
+            execution = self._possible(required or own, self._memory)
+            self._doing = _Taking(planned, execution, self._memory)
             call = group.train(self._cluster.folder, planned.plan, execution, self._config.track.tensors)
-            return (await self._cluster.call(group, call))[0], execution
+            result = (await self._cluster.call(group, call))[0]
+            self._memory.fitted()
+            return result, execution
 
         return await self._with_recovery(work)
 
@@ -131,8 +149,8 @@ class Trainer:
         files: list[list[File]] = await self._cluster.call(group, group.seal(self._cluster.folder, path))
         return Saved(what=what, step=step, path=path, files=[file for own in files for file in own])
 
-    def _possible(self, execution: Execution, ceiling: int | None) -> Execution:
-        tokens = min(execution.micro_batch_tokens, ceiling or execution.micro_batch_tokens)
+    def _possible(self, execution: Execution, memory: MemoryLimits) -> Execution:
+        tokens = memory.allow(execution.micro_batch_tokens)
         return Execution(ranks=len(self._workers), threads=execution.threads, micro_batch_tokens=tokens)
 
     async def _with_recovery(self, work: Callable[[WorkerGroup], Awaitable[T]]) -> T:
@@ -143,7 +161,7 @@ class Trainer:
                 if self._writer and not (self._group and self._current):
                     await self._roll_forward(self._writer)
                     self._current = True
-                group = self._group or await self._form()
+                group, self._doing = self._group or await self._form(), "other"
                 if failed_at is not None:
                     message = f"formed again with {len(group)} rank(s)"
                     self.record_incident(message, recovered_in=time.monotonic() - failed_at)
@@ -151,17 +169,27 @@ class Trainer:
                 return await work(group)
             except WorkerError as raised:
                 failed_at, error = failed_at or time.monotonic(), await self._blame(raised)
-            self._cluster.report_failure(error, self._policy)
-            losses += isinstance(error, WorkerLostError) and self._current
-            # On a CPU, running out of memory looks like a rank that dies again and again at one step.
-            if out_of_memory(error) or losses > 2:
-                self._ceiling = max(1, (self._ceiling or self.micro_batch_tokens) // 2)
-                if out_of_memory(error) and not self._current:
-                    self._past_ceiling = self._ceiling
-                self.record_incident(f"trying micro-batches of {self._ceiling} tokens")
+            doing, worker = self._doing, self._workers[error.rank]
+            if not (doing == "loading" and self._has_loaded and self._cluster.blame_load(worker, error)):
+                self._cluster.report_failure(error, self._policy, needed=self._cluster.progress.step + 1)
             if self._group:
                 await self._cluster.discard(self._group, error)
             self._group, self._workers = None, await self._replacements()
+            # On a CPU, running out of memory looks like a rank that dies again and again at one step.
+            died = isinstance(error, WorkerLostError) and self._current and not worker.gpus
+            losses += died
+            if isinstance(doing, _Taking) and (out_of_memory(error) or (died and losses > 2)):
+                self._ask_for_less(doing)
+
+    def _ask_for_less(self, step: _Taking) -> None:
+        plan = Plan.read(self._cluster.folder, step.planned.plan)
+        needs_advantage = Objective(**plan.settings).needs_advantage
+        rows = [(plan.files[row.file], row.row) for row in plan.rows if row.advantage or not needs_advantage]
+        lengths = trained_lengths(self._cluster.folder, rows)
+        if tokens := step.memory.shrink(step.execution.micro_batch_tokens, lengths):
+            self.record_incident(f"trying micro-batches of {tokens} tokens")
+        elif step.memory is self._memory:
+            step.memory.blame_longest(lengths)
 
     async def _blame(self, error: WorkerError) -> WorkerError:
         """When a rank dies, the first to say so is often a peer with a broken connection."""
@@ -179,19 +207,20 @@ class Trainer:
         deadline = time.monotonic() + patience
         while True:
             free = await cluster.free_workers(TRAINER)
-            alive = [worker for worker in self._workers if cluster.dask.alive(worker)]
+            alive = [worker for worker in self._workers if cluster.may_use(worker)]
             free = [w for w in free if not any(w.gpus and (w.host, w.gpus) == (a.host, a.gpus) for a in alive)]
             workers = (alive + trainer_order(free, self._wanted))[: self._wanted]
             if len(workers) == self._wanted or (workers and time.monotonic() > deadline):
                 cluster.assigned[TRAINER] = set(workers)
                 return workers
             if time.monotonic() > deadline:
-                raise self._policy.give_up(f"no trainer rank is left, and none came within {patience:g} s")
+                why = f"no trainer rank is left, and none came within {patience:g} s{cluster.refusals()}"
+                raise self._policy.give_up(why)
             await asyncio.sleep(0.1)
 
     async def _form(self) -> WorkerGroup:
         cluster, workers = self._cluster, self._workers
-        self._current = False
+        self._current, self._doing = False, "loading"
         self._group = group = cluster.start_group(
             workers,
             TRAINER,
@@ -206,6 +235,7 @@ class Trainer:
         )
         ip, port = await cluster.call(group, group[0].listen())
         plain = (await cluster.call(group, group.join(ip, port, self._config.track.tensors.modules)))[0]
+        self._has_loaded, self._doing = True, "other"
         if plain and not self._writer:
             cluster.progress.note(f"This model is trained on plain rows, not prefix trees: {plain}.")
         return group
@@ -218,12 +248,13 @@ class Trainer:
         for planned, outcome in history.steps_after(checkpoint.step if checkpoint else 0):
             cluster.progress.doing = f"rolling forward through step {outcome.step}"
             if any(outcome.applied) and outcome.execution:
-                execution = self._possible(outcome.execution, self._past_ceiling)
+                execution = self._possible(outcome.execution, self._past_memory)
+                self._doing = _Taking(planned, execution, self._past_memory)
                 await cluster.call(group, group.roll_forward(cluster.folder, planned.plan, execution, outcome.applied))
 
     async def _restore(self, checkpoint: Saved) -> bool:
         """Load `checkpoint`, and say whether it was whole."""
-        group = self._group or await self._form()
+        group, self._doing = self._group or await self._form(), "other"
         try:
             await self._cluster.call(group, group.restore(self._cluster.folder, checkpoint))
         except WorkerError as error:

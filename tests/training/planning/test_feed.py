@@ -23,6 +23,7 @@ from training.planning.curriculum import Curriculum
 from training.planning.feed import Feed
 from training.planning.selection import Selection
 from training.session import background
+from training.workers.failures import WorkError
 
 REWARDS = {"mixed": [0.0, 1.0], "flat": [1.0, 1.0], "broken": [None, None]}
 
@@ -41,6 +42,8 @@ class FakeGenerators:
         self.exclusive.add(exclusive)
         while self.held.intersection(positions):
             await asyncio.sleep(0.001)
+        if any(draw.prompt.messages[0]["content"] == "poison" for draw in batch.draws):
+            raise WorkError("ValueError: the engine is poisoned")
         rows = [
             {
                 "group_id": group_id(batch.prefix, draw.position),
@@ -70,11 +73,11 @@ class Rig:
         inputs = SimpleNamespace(
             config=config,
             prompts=Prompts(config.data.train, config.data, Code()),
-            fits=lambda prompt: prompt.messages[0]["content"] != "overlong",
+            fits=lambda prompts, index: prompts[index].messages[0]["content"] != "overlong",
         )
         self.writer = Writer(Folder(path / "run"), events.Record(run_id="r"))
         self.generators, self.progress = FakeGenerators(generators), Progress()
-        self.generators.version = self.writer.history.planned_step
+        self.generators.version = self.writer.history.step
         self.feed = Feed(
             inputs,
             self.writer,
@@ -95,6 +98,7 @@ class Rig:
         self.fresh = await self.feed.take(step)
         empty = self.writer.folder.write(f"plans/{step}", b"")
         self.writer.commit(events.Planned(step=step, plan=empty, ledger=empty, cursor=self.fresh.cursor))
+        self.writer.commit(events.Trained(step=step, applied=[], execution=None, metrics=[], files=[]))
         return {v.group.position: f"({v.fate})" if v.replaced else v.fate for v in self.fresh.verdicts}
 
     async def started(self):
@@ -176,8 +180,8 @@ async def test_refill_replaces_groups_up_to_its_bound_and_then_says_that_it_star
 @scenario
 async def test_overlong_prompts_keep_their_positions_and_are_counted_in_every_epoch(tmp_path):
     async with feeding(tmp_path, prompts=["overlong", "mixed", "overlong", "mixed", "overlong"]) as rig:
-        assert (list(await rig.step(1)), rig.fresh.overlong, rig.fresh.cursor) == ([1, 3], 2, 4)
-        assert (list(await rig.step(2)), rig.fresh.overlong, rig.fresh.cursor) == ([6, 8], 3, 9)
+        assert (list(await rig.step(1)), rig.fresh.skipped, rig.fresh.cursor) == ([1, 3], 2, 4)
+        assert (list(await rig.step(2)), rig.fresh.skipped, rig.fresh.cursor) == ([6, 8], 3, 9)
 
 
 @scenario
@@ -199,6 +203,17 @@ async def test_groups_that_a_failed_driver_could_not_score_cost_its_successor_no
     rig.writer.end(events.Ended(status="failed"))
     async with feeding(tmp_path) as rig:
         assert await rig.step(1) == {0: "(failed)", 1: "(failed)", 2: "trained", 3: "trained"}
+        assert rig.warnings() == []
+
+
+@scenario
+async def test_a_batch_that_is_given_up_costs_only_its_own_groups(tmp_path):
+    async with feeding(tmp_path, prompts=["mixed", "poison", "mixed", "mixed"], generators=2) as rig:
+        assert await rig.step(1) == {0: "trained", 1: "failed"}
+        assert await rig.step(2) == {2: "trained", 3: "trained"}
+        assert rig.commits() == [[0], [1], [2], [3]]
+        (warning,) = rig.warnings()
+        assert warning == "step 1: 2 episode(s) are unscored, one because of:\nValueError: the engine is poisoned"
 
 
 @scenario

@@ -4,7 +4,7 @@ import pytest
 
 from dataflow.errors import WorkerError, WorkerLostError
 from storage.errors import InputError, RunError
-from training.workers.failures import HOW_TO_RESUME, Decision, FailurePolicy, ruins_process
+from training.workers.failures import Attempts, Decision, FailurePolicy, belongs_to, ruins_process
 
 RESTART = Decision(is_incident=True)
 
@@ -36,13 +36,38 @@ def test_a_worker_with_two_roles_dies_once():
     assert policy.record(lost("other"), 1) == RESTART
 
 
-def test_one_exception_twice_at_one_step_ends_the_run():
+def test_one_exception_twice_in_work_that_is_needed_ends_the_run():
     policy = FailurePolicy(max_restarts=10)
     for cause, step in (("a bug", 1), ("a bug", 2), ("another bug", 2)):
-        assert policy.record(raised(cause), step) == RESTART
-    assert policy.record(lost("worker-1"), 2) == RESTART
-    fatal = policy.record(raised("another bug"), 2).fatal
-    assert str(fatal).startswith("the same failure came back after a restart. The first failure was at step 1")
+        assert policy.record(raised(cause), step, needed=step) == RESTART
+    assert policy.record(lost("worker-1"), 2, needed=2) == RESTART
+    assert [policy.record(raised("another bug"), 2) for _ in range(2)] == [RESTART] * 2
+    fatal = policy.record(raised("another bug"), 2, needed=2).fatal
+    assert str(fatal).startswith("the same failure came back after a restart: at step 2, trainer rank 0 on worker-0")
+
+
+@pytest.mark.parametrize(
+    ("error", "owner"),
+    [
+        (raised("No space left on device", "OSError"), "run"),
+        (raised("a file is torn", "DamageError"), "run"),
+        (lost("worker-0"), "worker"),
+        (raised("vLLM's process has ended", "EngineDeadError"), "worker"),
+        (raised("Cannot allocate memory", "OSError"), "worker"),
+        (raised("CUDA error: unspecified launch failure"), "worker"),
+        (raised("token id 9 is out of range", "ValueError"), "work"),
+    ],
+)
+def test_what_a_failure_belongs_to(error, owner):
+    assert belongs_to(error) == owner
+
+
+@pytest.mark.parametrize(
+    ("error", "max_restarts", "tries"), [(raised("a bug"), 1000, 2), (lost("w"), 10, 5), (lost("w"), 2, 3)]
+)
+def test_a_batch_is_given_up_after_two_exceptions_or_half_the_restarts(error, max_restarts, tries):
+    attempts = Attempts(max_restarts)
+    assert [attempts.are_spent_by(error) for _ in range(tries)] == [False] * (tries - 1) + [True]
 
 
 @pytest.mark.parametrize(
@@ -51,7 +76,7 @@ def test_one_exception_twice_at_one_step_ends_the_run():
 )
 def test_running_out_of_memory_may_repeat_while_restarts_last(error):
     policy = FailurePolicy(max_restarts=3)
-    assert [policy.record(error, 1) for _ in range(3)] == [RESTART] * 3
+    assert [policy.record(error, 1, needed=1) for _ in range(3)] == [RESTART] * 3
     assert "cluster.max_restarts is 3" in str(policy.record(error, 1).fatal)
 
 
@@ -63,10 +88,10 @@ def test_bad_input_and_damage_end_the_run_at_once_and_blame_no_worker(kind, ends
     assert str(policy.give_up("no worker is left")) == "no worker is left"
 
 
-def test_a_failing_store_ends_the_run_at_once_and_says_how_to_go_on():
+def test_a_failing_store_ends_the_run_at_once():
     decision = FailurePolicy(max_restarts=10).record(raised("No space left on device", "OSError"), 7)
     assert decision.is_incident
-    assert str(decision.fatal) == f"at step 7, trainer on worker-0: No space left on device\n{HOW_TO_RESUME}"
+    assert str(decision.fatal) == "at step 7, trainer on worker-0: No space left on device"
 
 
 def test_only_a_cuda_error_that_is_not_about_memory_costs_the_process():

@@ -1,6 +1,8 @@
 """Workers that die, freeze, hang and run out of room."""
 
+import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from dataflow import host
 from storage.history import read_record
 from storage.writer import Writer
 from tests import faulty
-from tests.runs import TASK, distance, history, table, uncommitted, until
+from tests.runs import TASK, distance, history, joined, table, uncommitted, until
 from training.config.loading import load_config
 from training.driver import prepare
 from training.job import Job
@@ -106,8 +108,32 @@ def test_running_out_of_memory_is_retried_with_smaller_micro_batches(with_rank, 
     assert distance(run, plain_run) < 5e-5
 
 
+def test_rows_that_are_too_long_for_memory_are_left_out(with_rank, tmp_path):
+    lengths = [5, 5, 300, 5, 5, 320]
+    (tmp_path / "p.jsonl").write_text("\n".join(json.dumps({"prompt": "x" * length}) for length in lengths))
+    run = with_rank(faulty.ShortRowsRank, f"data.train={tmp_path}/p.jsonl", "data.shuffle=false")
+    rows = joined(run)
+    assert ((rows.fate == "too_long") == (rows.prompt_tokens > 200)).all()
+    assert (rows.fate.value_counts().to_dict(), run.metrics().applied.all()) == ({"trained": 16, "too_long": 8}, True)
+    failures = [incident.step for incident in history(run).incidents if "out of memory" in incident.message]
+    assert (failures, run.verify(), uncommitted(run)) == ([2, 2, 2], [], [])
+
+
+def test_a_worker_that_is_killed_before_the_run_exists_is_replaced(with_rank, plain_run, tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    assert distance(with_rank(faulty.KilledWhileLoadingRank, f"model.name={model}"), plain_run) == 0
+    assert (model / "killed").exists()
+
+
+def test_a_replacement_rank_that_cannot_find_the_model_is_refused_by_name(with_rank, plain_run, tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    run = with_rank(faulty.SecondLacksTheModelRank, f"model.name={model}", "cluster.max_restarts=1")
+    (refusal,) = (incident for incident in history(run).incidents if "It is not used" in incident.message)
+    assert ("not-mounted" in refusal.message, refusal.worker[:7], distance(run, plain_run)) == (True, "worker-", 0)
+
+
 def test_a_full_disk_stops_the_run_with_the_cause_and_it_resumes(with_rank, plain_run):
-    with pytest.raises(storage.RunError, match="No space left on device"):
+    with pytest.raises(storage.RunError, match=r"(?s)No space left on device.*rollbook resume"):
         with_rank(faulty.FullDiskRank, "checkpoint.every=2")
     assert distance(with_rank(None), plain_run) == 0
 

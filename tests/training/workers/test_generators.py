@@ -16,7 +16,7 @@ from training.config.keys import ClusterConfig
 from training.monitoring.progress import Progress
 from training.workers import generators
 from training.workers.cluster import RunCluster
-from training.workers.failures import FailurePolicy
+from training.workers.failures import FailurePolicy, WorkError
 from training.workers.generators import GeneratorPool
 
 A, B, C = (Worker(name, gpus=(name,), address=name) for name in "abc")
@@ -30,6 +30,9 @@ class FakeDask:
         self.calls = defaultdict(list)
         self.held = set()
         self.errors = {}
+        """By worker and method, the cause of the next call's failure."""
+        self.always = {}
+        """The same for every call: its cause and its kind."""
 
     def alive(self, worker):
         return worker in self.present
@@ -48,6 +51,9 @@ class FakeDask:
             raise WorkerLostError("generator", 0, worker.name, "its worker has died")
         if cause := self.errors.pop((worker, method), None):
             raise WorkerError("generator", 0, worker.name, cause)
+        if (worker, method) in self.always:
+            cause, kind = self.always[worker, method]
+            raise WorkerError("generator", 0, worker.name, cause, kinds=(kind,))
         return worker, *args
 
 
@@ -79,8 +85,8 @@ class Rig(RunCluster):
     def start_group(self, workers, role, cls, /, **arguments):
         return FakeGroup(self.dask, workers)
 
-    def generate(self, groups=1, exclusive=False):
-        batch = Batch(self.folder, "r", "r", "train", 0, Sampling(4), 2, [None] * groups)
+    def generate(self, groups=1, exclusive=False, split="train"):
+        batch = Batch(self.folder, "r", "r", split, 0, Sampling(4), 2, [None] * groups)
         return asyncio.ensure_future(self.pool.generate(batch, exclusive=exclusive))
 
     def called(self, method):
@@ -217,3 +223,52 @@ async def test_generators_sleep_only_on_the_trainers_gpus_and_new_weights_wake_t
     await rig.pool.load_weights(1, [])
     await rig.pool.sleep()
     assert rig.called("sleep") == sleeps
+
+
+@scenario
+async def test_engines_that_die_together_are_both_replaced_and_their_batch_is_done(tmp_path):
+    rig = await started(tmp_path, [A, B])
+    rig.dask.always = dict.fromkeys([(A, "generate"), (B, "generate")], ("vLLM has ended", "EngineDeadError"))
+    call = rig.generate()
+    while rig.pool.live:
+        await asyncio.sleep(0)
+    rig.dask.always = {}
+    await rig.replace_lost_until(lambda: rig.pool.live == 2)
+    assert (await call)[0] in (A, B)
+
+
+@pytest.mark.parametrize(("split", "method", "max_restarts"), [("train", "generate", 2), ("eval", "evaluate", 0)])
+@scenario
+async def test_a_batch_that_raises_twice_is_given_up_and_the_generators_go_on(tmp_path, split, method, max_restarts):
+    rig = await started(tmp_path, [A], max_restarts=max_restarts)
+    rig.dask.always[A, method] = ("token id 9 is out of range", "ValueError")
+    call = rig.generate(split=split)
+    await rig.replace_lost_until(lambda: call.done() and rig.pool.live)
+    with pytest.raises(WorkError, match="token id 9"):
+        await call
+    assert rig.called(method) == [A, A]
+    rig.dask.always = {}
+    assert (await rig.generate())[0] == A
+
+
+@scenario
+async def test_bad_input_in_a_batch_costs_no_restart(tmp_path):
+    rig = await started(tmp_path, [A], max_restarts=0)
+    rig.dask.always[A, "evaluate"] = ("the chat template failed", "InputError")
+    with pytest.raises(WorkError, match="the chat template failed"):
+        await rig.generate(split="eval")
+    assert (rig.pool.live, rig.incidents) == (1, [])
+
+
+@pytest.mark.parametrize(("kind", "tries"), [("InputError", 1), ("OSError", 3), ("ImportError", 3)])
+@scenario
+async def test_a_late_worker_that_cannot_load_is_refused_by_name_and_costs_no_restart(tmp_path, kind, tries):
+    rig = await started(tmp_path, [A], grows=True, max_restarts=0)
+    rig.dask.present += [B]
+    rig.dask.always[B, "create"] = ("there is no folder /models/m", kind)
+    await rig.replace_lost_until(lambda: len(rig.incidents) == tries)
+    rig.dask.present += [C]
+    await rig.replace_lost_until(lambda: rig.pool.live == 2)
+    refusal = rig.incidents[tries - 1]
+    assert (refusal.worker, refusal.message) == (str(B), "there is no folder /models/m. It is not used.")
+    assert rig.called("create") == [A, *[B] * tries, C]

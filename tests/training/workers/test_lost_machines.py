@@ -84,7 +84,7 @@ def test_a_killed_scheduler_ends_the_run_and_its_workers_and_it_resumes(site, se
     job = training.start(None, *settings, where, "run.steps=9999", "cluster.heartbeat_timeout=5", client=client)
     until(lambda: job.run.step >= 2)
     scheduler.kill()
-    with pytest.raises(storage.RunError, match=r"(?s)scheduler has stopped answering.*same command"):
+    with pytest.raises(storage.RunError, match=r"(?s)scheduler has stopped answering.*rollbook resume"):
         job.wait(60, show=False)
     until(lambda: gone(worker))
     stored, steps = set(table(job.run.trajectories()).trajectory_id), f"run.steps={job.run.step + 2}"

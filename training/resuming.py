@@ -1,0 +1,55 @@
+"""Going on with a run that is already there: what may not change, and what is said about the rest."""
+
+from collections.abc import Iterator
+
+from storage.errors import InputError
+from storage.events import Origin
+from storage.history import History
+from storage.writer import check_resumable
+from training import project
+from training.inputs import Inputs
+
+
+def check_resume(inputs: Inputs, history: History) -> None:
+    """Refuse whatever would change the meaning of the rows and checkpoints that are already there."""
+    url, first = history.folder.url, history.record.config
+    old, new, config = check_resumable(history.record, url), inputs.pins, inputs.config
+    rank, seed = first["model"]["lora_rank"], first["run"]["seed"]
+    refused = {
+        f"model.name: its model was {old.model}, and {new.model} has other weights": old.weights != new.weights,
+        f"model.name: the tokenizer of {new.model} is not the one it began with": old.tokenizer != new.tokenizer,
+        f"model.lora_rank was {rank}": rank != config.model.lora_rank,
+        f"run.seed was {seed}": seed != config.run.seed,
+    }
+    if found := [message for message, differs in refused.items() if differs]:
+        raise InputError(
+            f"{url} cannot be resumed with these settings: {'; '.join(found)}. "
+            f"Choose another run.dir, or go on with its own settings: {history.resume_command()}"
+        )
+    if new.data not in (None, _prompts(history)) and not config.data.accept_changes:
+        raise InputError(
+            f"{url} cannot be resumed: data.train holds other prompts than it was trained on. "
+            "To go on with the new ones, add data.accept_changes=true"
+        )
+
+
+def changes(old: Origin, new: Origin, history: History) -> Iterator[str]:
+    """A line for each thing that differs between two starts of the run, other than where it runs."""
+    for section, values in new.config.items():
+        for key, value in values.items():
+            was = old.config.get(section, {}).get(key, value)
+            if was != value and section != "cluster" and key not in ("dir", "accept_changes"):
+                yield f"{section}.{key} was {was!r:.60} and is now {value!r:.60}."
+    if new.prompts not in (None, _prompts(history, until=old)):
+        yield "data.train holds other prompts."
+    yield from project.changes(old, new)
+
+
+def _prompts(history: History, until: Origin | None = None) -> str | None:
+    """The fingerprint of the prompts that the run last drew from, as of the start `until` or else of now."""
+    found = history.record.pins.data if history.record.pins else None
+    for start in history.starts:
+        found = start.prompts or found
+        if start is until:
+            break
+    return found
