@@ -1,6 +1,5 @@
 """Prompts, rewards and agents for the benchmarks."""
 
-import asyncio
 import json
 import random
 import zlib
@@ -43,11 +42,4 @@ async def quick(prompt: Any, env: Any, start: Any) -> Any:
     """One reply, with a reward of the agent's own."""
     trajectory = start(prompt.messages)
     trajectory.reward = zlib.crc32((await trajectory.generate()).encode()) / 2**32
-    return trajectory
-
-
-async def slow(prompt: Any, env: Any, start: Any) -> Any:
-    """The pause keeps work in flight when a fault comes."""
-    trajectory = await quick(prompt, env, start)
-    await asyncio.sleep(0.3 * trajectory.reward)
     return trajectory
