@@ -79,11 +79,13 @@ class Attempts:
     def __init__(self, max_restarts: int) -> None:
         # Workers also die by chance. But a batch that kills each one that it meets may not use up the run's restarts.
         self._left = {"work": 2, "worker": max(3, (max_restarts + 1) // 2)}
+        self.failed = False
 
     def are_spent_by(self, error: WorkerError) -> bool:
         if (owner := belongs_to(error)) == "run":
             return False
         self._left[owner] -= 1
+        self.failed = True
         return not self._left[owner]
 
 

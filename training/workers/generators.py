@@ -114,8 +114,9 @@ class GeneratorPool:
                     return await self._generate_on(generator.group, batch, 0 if exclusive else LINGER_SECONDS)
             except WorkerError as error:
                 if not is_bad_input(error):
-                    # What an evaluation raises costs that evaluation, and none of the run's restarts.
-                    await self._drop(generator, error, counts=batch.split != "eval" or belongs_to(error) != "work")
+                    # What an evaluation raises, or brings on again, costs that evaluation and not the run's restarts.
+                    its_own = batch.split == "eval" and (attempts.failed or belongs_to(error) == "work")
+                    await self._drop(generator, error, counts=not its_own)
                 if is_bad_input(error) or attempts.are_spent_by(error):
                     raise WorkError(f"a batch of {len(batch.draws)} prompt(s) was given up: {error}") from None
             finally:

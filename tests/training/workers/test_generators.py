@@ -252,6 +252,16 @@ async def test_a_batch_that_raises_twice_is_given_up_and_the_generators_go_on(tm
 
 
 @scenario
+async def test_an_evaluation_that_kills_every_engine_costs_the_run_one_restart(tmp_path):
+    rig = await started(tmp_path, [A], max_restarts=1)
+    rig.dask.always[A, "evaluate"] = ("vLLM has ended", "EngineDeadError")
+    call = rig.generate(split="eval")
+    await rig.replace_lost_until(lambda: call.done() and rig.pool.live)
+    assert isinstance(call.exception(), WorkError)
+    assert (await rig.generate())[0] == A
+
+
+@scenario
 async def test_bad_input_in_a_batch_costs_no_restart(tmp_path):
     rig = await started(tmp_path, [A], max_restarts=0)
     rig.dask.always[A, "evaluate"] = ("the chat template failed", "InputError")
