@@ -176,6 +176,8 @@ def _configure(setup: EngineSetup) -> Any:
             max_lora_rank=min(rank for rank in ranks if rank >= setup.lora_rank),
             enable_sleep_mode=gpu and setup.shared,
             enforce_eager=not gpu,
+            # After part of a seeded prompt, vLLM rewinds its random generator, which crashes on a CPU.
+            enable_chunked_prefill=None if gpu else False,
             generation_config="vllm",
             logprobs_mode="processed_logprobs",
             worker_extension_cls="rollout.engines.vllm_process.WorkerExtension",

@@ -14,6 +14,7 @@ import pytest
 import torch
 from distributed import Client, LocalCluster
 
+from rollout.engines import EngineDeadError
 from rollout.engines.config import EngineConfig, EngineSetup
 from rollout.engines.vllm import VllmEngine
 from rollout.records import Sampling
@@ -98,6 +99,11 @@ def test_a_temperature_that_vllm_would_not_honour_is_refused(engine, run, temper
         run(engine.generate(PROMPTS[0], Sampling(2, temperature)))
 
 
+def test_more_prompt_tokens_than_one_of_vllms_steps_holds(engine, run):
+    prompts = [[2 + number] * 700 for number in range(16)]
+    assert [len(completion.token_ids) for completion in run(together(engine, prompts, max_new_tokens=2))] == [2] * 16
+
+
 def test_cancelled_requests_give_up_their_places(engine, run):
     async def scenario():
         # Minutes of work, behind which a later request would queue.
@@ -120,7 +126,7 @@ def test_a_dead_core_fails_every_call_and_takes_the_rest_with_it(engine, run):
         core_of(processes).kill()
         return await asyncio.wait_for(outcomes, 10)
 
-    assert [type(outcome) for outcome in run(scenario())] == [RuntimeError] * 3
+    assert [type(outcome) for outcome in run(scenario())] == [EngineDeadError] * 3
     wait_until(lambda: all(map(ended, processes)), 10)
     with pytest.raises(RuntimeError, match="has ended"):
         run(asyncio.wait_for(engine.update(5, []), 5))
