@@ -1,7 +1,7 @@
 import pytest
 from pydantic import ValidationError
 
-from rollout.rewards import builtin
+from rollout.rewards import bounded, builtin
 from rollout.rewards.config import RewardConfig
 
 WORKED = "Each crate holds 4*300=<<4*300=1200>>1,200 pears, 7 of them bad.\n#### 1,200"
@@ -73,7 +73,7 @@ def test_math_rejects(completion, answer):
 
 
 @pytest.mark.parametrize("function", [builtin.math, builtin.exact])
-@pytest.mark.parametrize("answer", [None, "", " "])
+@pytest.mark.parametrize("answer", [None, "", " ", float("nan"), [], [None]])
 def test_a_row_without_an_answer_is_not_judged(function, answer):
     assert function("", answer) is None
 
@@ -81,6 +81,13 @@ def test_a_row_without_an_answer_is_not_judged(function, answer):
 def test_exact():
     cases = [(" Oslo\n", "Oslo"), ("Oslo", ["Rome", "Oslo"]), ("18", 18.0), ("oslo", "Oslo"), ("7", "007")]
     assert [builtin.exact(*case) for case in cases] == [1, 1, 1, 0, 0]
+
+
+def test_a_search_that_would_not_end_finds_nothing(monkeypatch):
+    monkeypatch.setattr(bounded, "CPU_SECONDS", 0.2)
+    pattern = "<a>.*</a>.*<b>.*</b>"
+    assert builtin.regex(pattern, "<a></a><b>" * 5000) == 0
+    assert builtin.regex(pattern, "<a></a><b></b>") == 1
 
 
 def test_length_falls_over_the_margin():
