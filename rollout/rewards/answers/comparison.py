@@ -22,8 +22,9 @@ _LATEX = replace(_LATEX, normalization_config=replace(_LATEX.normalization_confi
 
 _NUMBER = r"(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
 _CHOICE = re.compile(rf"\(?([A-J])(?:\)|[.:] |$) ?(?!.*(?:\b[A-J]\b(?! [a-z])|{DOUBT}))(.*)")
-# Times of day, ratios of three terms, numerals with a base, and words. As formulas, 3:10 is 6:20 and "silent" "listen".
-_LITERAL = re.compile(r"\d ?: ?\d\d(?!\d)|:.*:|\d\)?_|^[A-Za-z ]{3,}$")
+# Times of day, ratios of three terms, numerals with a base, and words. To math-verify, 3:10 is 6:20, "silent" is
+# "listen", and a box that has "final answer is" in it holds only what follows that.
+_LITERAL = re.compile(r"(?i)\d ?: ?\d\d(?!\d)|:.*:|\d\)?_|^[a-z ]{3,}$|answer")
 _CALCULATION = re.compile(r"\\(?:int|sum|prod|lim|det|gcd|lcm|operatorname|[bp]?mod)(?![a-z])|\\frac\{d\}")
 _ARITHMETIC = re.compile(r"(?=.*[\d)}] ?(?:[-+*]|\\times|\\cdot|\\div))(?:[-+*/\d.(){} ]|\\(?:times|cdot|div|frac))+")
 
@@ -108,7 +109,7 @@ def _same_formula(reference: str, given: str) -> bool:
         if difference.is_zero is not None and difference.is_finite:
             return bool(difference.is_zero)
     # It takes a difference for zero if that is below its precision.
-    return bool(math_verify.verify(wanted, found, numeric_precision=300, timeout_seconds=None))
+    return math_verify.verify(wanted, found, numeric_precision=300, allow_set_relation_comp=True, timeout_seconds=None)
 
 
 def _parse(answer: str) -> Any:

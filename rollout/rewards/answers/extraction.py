@@ -13,18 +13,22 @@ from rollout.rewards.answers.units import ARITHMETIC, DOUBT, SCALES, quantity
 # No answer is longer, and no pattern is tried on more text than this at once unless it takes linear time.
 LONGEST = 1000
 
-_THOUGHT_BEGINS = re.compile(r"<(?:seed:)?think(?:ing)?>|\[THINK\]|<\|channel\|?>(?:analysis|thought)")
-_THOUGHT_ENDS = re.compile(r"</(?:seed:)?think(?:ing)?>|\[/THINK\]|<\|channel\|>final<\|message\|>|<channel\|>")
+_THOUGHT_BEGINS = re.compile(r"(?i)<(?:seed:)?think(?:ing)?>|\[THINK\]|<\|channel\|?>(?:analysis|thought)")
+_THOUGHT_ENDS = re.compile(r"(?i)</(?:seed:)?think(?:ing)?>|\[/THINK\]|<\|channel\|>final<\|message\|>|<channel\|>")
 _BOX = r"\\(?:boxed|fbox|framebox)\s*\{|<answer>"
 _BRACKET = re.compile(rf"(?P<box>{_BOX})|</answer>|\\.|[{{}}]")
 _BLANK = re.compile(r"\s*")
+# What may stand between the boxes of one list: labels and punctuation, a clause with "and", or a doubt.
 _LISTING = re.compile(
-    rf"(?:\W|\\[a-z]+|\b[A-Za-z](?:_\W?\d)?\b|\b\d[.)]|\band\b)*+|\W*and\b(?!.*\b(?:so|then|thus)\b)[^.]*|[^.]*(?:{DOUBT}).*",
-    re.DOTALL | re.IGNORECASE,
+    r"(?is)(?:\W|\b[a-z](?:_\W?\d)?\b|\b(?:option |case )?\d+[.):]|\band\b)*+"
+    r"|\W*and\b(?!.*\b(?:so|then|thus)\b)[^.]*"
+    rf"|[^.]*(?:{DOUBT}).*"
 )
 _CORRECTION = re.compile(r"(?i)\b(?:wait|actually|no[,:.]|correction|mistake|wrong)")
-_ANNOUNCEMENT = re.compile(r"(?i)\banswer(?: is\b:?| ?:)|答案[是为:]:?")
+_ANNOUNCEMENT = re.compile(r"(?i)\b(?:answer|correct option|correct choice)(?: is\b:?| ?:)|答案[是为:]:?")
+_END_OF_STATEMENT = re.compile(rf"\n|(?<=[^A-Z])\. |</|(?<=\d) \((?![^)]*(?:{DOUBT}))(?=[^()\\]*[a-z]{{3}})")
 _FORMULA = re.compile(r"(?s)\$\$(.+?)\$\$|\\\[(.+?)\\\]|\\\((.+?)\\\)|(?<!\\)\$(?!\s)([^$\n]+)(?<![\s\\])\$(?!\d)")
+_CLOSING_FORMULA = re.compile(r"\b(?:is|get) (?:\$|\\\()([^$\d\n]+)(?:\$|\\\))\.?$")
 _WORD = re.compile(
     rf"(?<![\\\w{{])(?!{ARITHMETIC}|and\b)(?:[A-Za-z]{{3,}}|(?i:is|it|so|we|he|of|to|in)\b|[A-Z]:|[^\x00-\u03ff])"
 )
@@ -34,10 +38,11 @@ _NUMBER = re.compile(
     rf"(?:(?<![\w)])-(?:\\?\$)?)?(?:\d+ (?=\d+/\d))?(?:{_DIGITS})(?:/\d+|:\d\d?(?!\d)|[eE][-+]?\d+)*"
     rf"(?:(?: ?(?:{'|'.join(SCALES)}|\\pi|\\?%|percent\b)| {ARITHMETIC})+|(?P<letters>[A-Za-z]+))?"
 )
+_SCIENTIFIC = re.compile(r"(?<![\w.^/])([\d.]+) ?(?:[x*]|\\times|\\cdot) *10\^(?:\{(-?\d+)\}|(-?\d+))")
 # What makes the number after it less than a whole answer.
 _QUALIFIER = re.compile(rf"(?i)(?:[+*/^<]|\s>|\\(?:[lgn]eq?|times|cdot|pm)|\b(?:not|n't|negative)) ?\\?\$?$")
 # "2 or 7" hedges, but "3 + 4 or 7" and "0.6 or 60%" say one thing twice.
-_ALTERNATIVE = re.compile(r"(?:^|[^-+*/] )\\?\$?-?[\d.,]+\W*\bor(?: \w+)? \\?\$?$")
+_ALTERNATIVE = re.compile(r"(?:^|[^-+*/] )\\?\$?-?[\d.,]+\W*\bor(?: \w+)? \\?\$?$|\bbetween \S+ and \\?\$?$")
 
 
 class _Box(NamedTuple):
@@ -48,8 +53,7 @@ class _Box(NamedTuple):
 
 def of_reply(reply: str) -> str:
     """The answer that `reply` gives once it has stopped thinking, or nothing."""
-    said = plain_text(_THOUGHT_BEGINS.split(_THOUGHT_ENDS.split(reply)[-1], maxsplit=1)[0])
-    said = re.sub(r"<\|\w+\|>", "\n", said).strip()
+    said = plain_text(_THOUGHT_BEGINS.split(_THOUGHT_ENDS.split(reply)[-1], maxsplit=1)[0]).strip()
     marked = _marked(said)
     if marked is not None:
         return marked
@@ -76,7 +80,7 @@ def _marked(text: str) -> str | None:
             return line
         text = rest
     *before, rest = _ANNOUNCEMENT.split(text)
-    line = re.split(r"\n|(?<=[^A-Z])\. |</", rest.strip(), maxsplit=1)[0].rstrip("! ")
+    line = _END_OF_STATEMENT.split(rest.strip()[: LONGEST + 1])[0].rstrip("! ")
     # A calculation after "Answer:" may be only the first step.
     if before and _is_bare(line) and not re.search(r"\d.*=", line) and not _CORRECTION.search(rest):
         return line if not _WORD.match(line) or not _last_value(rest) else None
@@ -112,11 +116,11 @@ def _tagged(content: str) -> str:
     """The answer between <answer> tags, where there may be a box or a whole paragraph."""
     content = re.sub("</?answer>", " ", content)
     marked = _marked(content)
-    return _stated(content) if marked is None else marked
+    return (_stated(content.strip()) or content) if marked is None else marked
 
 
 def _stated(text: str) -> str:
-    return text if _is_bare(text) and "\n" not in text else _last_value(text) or text
+    return text if _is_bare(text) and "\n" not in text else _last_value(text)
 
 
 def _is_bare(text: str) -> bool:
@@ -129,12 +133,14 @@ def _is_bare(text: str) -> bool:
 
 
 def _last_value(text: str) -> str:
-    """The last number in prose, with the rest of the formula that it is a part of."""
+    """The last number in prose, with the rest of the formula that it is a part of, or else a closing formula."""
+    if (closing := _CLOSING_FORMULA.search(text[-LONGEST:])) and _is_bare(closing[1]):
+        return closing[1]
     last = re.match(r"(?s).*\d", text)
     if not last:
         return ""
-    at = min(last.end(), LONGEST)
-    text = text[last.end() - at : last.end() + LONGEST]
+    head = _SCIENTIFIC.sub(r"\1e\2\3", text[max(0, last.end() - LONGEST) : last.end() + 1])
+    text, at = head + text[last.end() + 1 : last.end() + LONGEST], len(re.sub(r"\D$", "", head))
     for formula in _FORMULA.finditer(text):
         if formula.start() < at <= formula.end():
             result = re.split(r"\\approx", formula[formula.lastindex or 0])[-1]

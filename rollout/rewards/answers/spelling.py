@@ -33,7 +33,10 @@ _UNICODE: Rules = [
     (r"√ ?(\d+(?:\.\d+)?)", r"\\sqrt{\1}"),
     (r"[^\x00-\x7f]", lambda match: str(unicodedata.decimal(match[0], _plain(match[0])))),
 ]
-_MARKDOWN: Rules = [
+_MARKUP: Rules = [
+    (r"<\|\w+\|>", "\n"),
+    (r"\\boxed (-?[\w.]*\w)", r"\\boxed{\1}"),
+    (r'"answer" ?: ?(?:"([^"]*)"|([-\d.]+))', r"\nAnswer: \1\2\n"),
     (r"(?<=[\d)])\*\*(?=\d)", "^"),
     (r"\*\*|__|`", ""),
     (r"(?<![\w)}])([*_])(?=\S)([^*_\n]{1,80})(?<=\S)\1(?!\w)", r"\2"),
@@ -49,6 +52,7 @@ _LAYOUT: Rules = [
     (r"\\?%|\bper ?cent\b", "%"),
     (r"(?i)(?<![a-z])([ap])\.m\b\.?", r"\1m"),
     (r"\s+", " "),
+    (r"^<([^<>,]+)>$", r"\1"),
     (r"^ ?(?:(?:\\approx|=|about|approximately|exactly) ?)?|[ .,;]+$", ""),
 ]
 _NUMBERS: Rules = [
@@ -65,13 +69,13 @@ _NUMBERS: Rules = [
     (r"(?<=[\d)]) ?(?=\((?:[\d./ ]+|\\frac\{\d+\}\{\d+\})\))", r"\\times "),
     (r"^-?[\d.]+(?: ?= ?-?[\d.]+)+$", lambda match: match[0].replace("=", ", ")),
     (r"(\\frac|\\sqrt|\^) ?(\\pi|-?\d+\.\d+|-\d+)", r"\1{\2}"),
-    (r"_\{(\d+)\}", r"_\1"),
+    (r"(?<=[\dA-F])_\{(\d+)\}", r"_\1"),
 ]
 
 
 def plain_text(text: str) -> str:
-    """`text` without Markdown's emphasis, and with ASCII or LaTeX for Unicode's digits and signs."""
-    return _rewrite(text if text.isascii() else _rewrite(text, _UNICODE).translate(_SYMBOLS), _MARKDOWN)
+    """`text` without special tokens and Markdown's emphasis, and with ASCII or LaTeX for Unicode's digits and signs."""
+    return _rewrite(text if text.isascii() else _rewrite(text, _UNICODE).translate(_SYMBOLS), _MARKUP)
 
 
 def standard(answer: str) -> str:

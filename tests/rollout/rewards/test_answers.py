@@ -42,6 +42,12 @@ MARKS = [
     ("The answer is yes.", ["Yes"], ["no"]),
     ("#### 1. Count the eggs\nThere are 12.", ["12"], ["1"]),
     ("#### 12<|im_end|>", ["12"], []),
+    (r"$\boxed 9$ in 2 steps", ["9", r"It is $\boxed 9$."], ["2"]),
+    ('{"answer": "72", "confidence": 1}', ["72"], ["1"]),
+    ("Answer: <72>", ["72"], []),
+    ("Answer: 72 (6 boxes of 12)", ["72"], ["12"]),
+    ("Answer: 72 (or maybe 73)", [], ["72", "73"]),
+    ("The answer is 72! ✅", ["72"], []),
 ]
 SEVERAL = [
     (r"They are \boxed{2} and \boxed{7}.", ["2, 7", "7,2", r"\{2,7\}"], ["2", "7"]),
@@ -58,12 +64,16 @@ SEVERAL = [
     (r"\boxed{x=2 \text{ or } x=7}", ["2, 7", r"$x=\boxed{7}$ or $x=\boxed{2}$"], ["2", "7"]),
     (r"\boxed{2 \text{ or 7}}", [], ["2", "7"]),
     (r"\boxed{2 \text{ (or maybe seven)}}", [], ["2", "7"]),
+    (r"\boxed{2 \text{final answer is 7. I hope}}", [], ["2", "7"]),
     (r"\boxed{2 7}", [], ["2", "7", "9", "27"]),
     (r"\boxed{2=7}", [], ["2", "7"]),
     (r"\boxed{\pm 7}", ["7, -7"], ["7", "-7"]),
     ("The answer is 2 or 7.", [], ["2", "7"]),
     ("She has 2 or maybe 7 pears.", [], ["2", "7"]),
     ("It is not 7", [], ["7"]),
+    ("It is between 2 and 7.", [], ["2", "7"]),
+    ("Option 1: \\boxed{2}\nOption 2: \\boxed{7}", [], ["2", "7"]),
+    ("She saves 0.6 or 60%", ["60"], []),
 ]
 PROSE = [
     (r"So the side is \sqrt{11} long.", [r"\sqrt{11}"], ["11"]),
@@ -82,6 +92,10 @@ PROSE = [
     ("It ends at 4:30.", ["4:30"], ["30"]),
     ("The rope is 5m long.", ["5"], []),
     ("She is *12* years old!", ["12"], []),
+    ("It weighs 1.6 x 10^-19 kg.", ["1.6e-19"], ["-19", "1e-19"]),
+    ("It weighs 1.6 \N{MULTIPLICATION SIGN} 10⁻¹⁹ kg.", ["1.6e-19"], ["1e-19"]),
+    (r"As 2 > 1, the angle is $\pi$.", [r"\pi", r"For 4 sides we get $\pi$."], ["1"]),
+    ("So far she has 300 + 240 + 4", [], ["4"]),
     ("x^2+1", ["1+x^2"], ["1"]),
 ]
 NUMBERS = [
@@ -144,8 +158,10 @@ CHOICES = [
     (r"\boxed{\textbf{(B) }15}", ["B", "(B)", "15", r"\text{(B)}\ 15"], ["C", "16", "(B) 16", "(C) 15"]),
     (r"\boxed{B}", [r"\textbf{(B) }15", "b"], ["C", "15"]),
     ("The answer is (B).", ["B"], ["A"]),
+    ("Of the 4, the correct option is **B**.", ["B"], ["4"]),
     (r"\boxed{(A) (B)}", [], ["A", "B"]),
     (r"\boxed{\text{(A) or (B)}}", [], ["A", "B"]),
+    ("<answer>New York</answer>", ["new york"], ["York"]),
     (r"\boxed{A, B}", ["B, A"], ["A", "B"]),
     (r"\boxed{\text{silent}}", ["Silent"], ["listen"]),
 ]
@@ -155,6 +171,8 @@ FORMULAS = [
     (r"\boxed{y = 2x + 3}", ["y=3+2x", "2x+3"], ["y=2x-3", "3"]),
     (r"\boxed{\frac{\sqrt2}{2}}", [r"\frac{1}{\sqrt{2}}", r"0.5\sqrt2"], ["0.707"]),
     (r"\boxed{(x+1)^2}", ["x^2+2x+1"], ["x^2+1"]),
+    (r"\boxed{-2 \le x \le 7}", ["[-2,7]"], ["(-2,7)", "7"]),
+    (r"\boxed{\log_{10} 2}", [r"\log 2"], [r"\ln 2"]),
     (r"\boxed{6-5i}", ["-5i + 6"], ["6"]),
     (r"\boxed{\begin{pmatrix}0.5\\ 2\end{pmatrix}}", [r"\begin{pmatrix} 1/2 \\ 2 \end{pmatrix}"], ["2"]),
     (r"\boxed{x=x}", [], ["y=2x+3", "x=5"]),
