@@ -11,6 +11,7 @@ import math_verify
 import sympy
 
 from rollout.rewards.answers import extraction
+from rollout.rewards.answers.prose import LONGEST
 from rollout.rewards.answers.spelling import standard
 from rollout.rewards.answers.units import DOUBT, quantity
 
@@ -36,7 +37,7 @@ def is_right(reply: str, references: list[str]) -> bool:
 
 
 def _same_answer(reference: str, given: str) -> bool:
-    if max(len(reference), len(given)) > extraction.LONGEST:
+    if max(len(reference), len(given)) > LONGEST:
         return reference == given
     (wanted_letter, reference), (letter, given) = _choice(standard(reference)), _choice(standard(given))
     if wanted_letter and letter:

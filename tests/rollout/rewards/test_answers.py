@@ -1,6 +1,8 @@
 """The `math` reward. Each case is a reply, the references that it meets, and those that it must not meet."""
 
+import re
 import time
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -96,6 +98,9 @@ PROSE = [
     ("It weighs 1.6 \N{MULTIPLICATION SIGN} 10⁻¹⁹ kg.", ["1.6e-19"], ["1e-19"]),
     (r"As 2 > 1, the angle is $\pi$.", [r"\pi", r"For 4 sides we get $\pi$."], ["1"]),
     ("So far she has 300 + 240 + 4", [], ["4"]),
+    ("In all:\n* 18 pears", ["18"], []),
+    ("It changed by +5", ["5"], []),
+    ("It isn't 7", [], ["7"]),
     ("x^2+1", ["1+x^2"], ["1"]),
 ]
 NUMBERS = [
@@ -143,6 +148,8 @@ UNITS = [
     (r"\boxed{16\,\mathrm{cm}}", ["16", "16 centimetres", "16cm"], ["16 m", "16 inches"]),
     (r"\boxed{4:30 \text{ p.m.}}", ["4:30 PM"], ["4:30 a.m."]),
     (r"\boxed{9\pi \text{ square units}}", [r"9\pi"], ["9"]),
+    (r"\boxed{2 \text{ hours } 30 \text{ minutes}}", ["2 hours 30 minutes"], ["2", "30"]),
+    (r"\boxed{30}", [], ["2 hours 30 minutes", "\\begin{pmatrix}2\\\\\n30\\end{pmatrix}", r"n \text{ odd, over } 30"]),
     (r"\boxed{2t}", ["2 t"], ["2"]),
     (r"\boxed{4ab}", ["4ba"], ["4"]),
     (r"\boxed{5 \text{ squared}}", [], ["5"]),
@@ -198,6 +205,14 @@ LISTS = [
 )
 def test_a_reply_meets_only_its_own_answer(reply, right, wrong):
     assert [each for each in right + wrong if builtin.math(reply, each)] == right
+
+
+def test_the_manuals_table_is_true():
+    page = (Path(__file__).parents[3] / "docs/math.md").read_text()
+    rows = re.findall(r"\| `(.+)` \| `(.+)` \| `(.+)` \|", page)
+    assert len(rows) == page.count("\n| ") - 1
+    for answer, right, wrong in rows:
+        assert [builtin.math(rf"\boxed{{{answer}}}", each) for each in (right, wrong)] == [1, 0], answer
 
 
 def test_an_answer_that_is_a_record_is_refused():
