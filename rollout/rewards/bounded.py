@@ -29,6 +29,7 @@ class Bounded:
 
     def __init__(self, predicate: Callable[..., bool]) -> None:
         self._predicate = predicate
+        self._idle: tuple[int, Connection] | None
         self._forget()
         os.register_at_fork(after_in_child=self._forget)
 
@@ -52,7 +53,7 @@ class Bounded:
 
     def _forget(self) -> None:
         self._lock = threading.Lock()
-        self._idle: tuple[int, Connection] | None = None
+        self._idle = None
 
     def _fork(self) -> tuple[int, Connection]:
         ours, theirs = Pipe()
