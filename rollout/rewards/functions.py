@@ -6,6 +6,7 @@ import reprlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from numbers import Real
 from types import SimpleNamespace
 from typing import Any
@@ -13,10 +14,12 @@ from typing import Any
 from rollout.code import Code
 from rollout.records import FinishReason, Message, Prompt, Score
 from rollout.rewards import builtin
+from rollout.text import encodable
 from storage.errors import InputError
 
 _OWN = ("prompt", "completion", "completion_ids", "answer", "messages", "finish_reason")
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
+_VERL_BATCH = tuple(f"{name}s" for name in _VERL)
 _TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
 
@@ -80,14 +83,18 @@ class Function:
         self.takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
         self.is_async = inspect.iscoroutinefunction(call) or inspect.iscoroutinefunction(type(call).__call__)
         self.is_trl = bool(self.names & {"prompts", "completions"}) or (
-            self.takes_all and not self.names & {"prompt", "completion", "solution_str"}
+            self.takes_all and not self.names & {"prompt", "completion", "solution_str", "solution_strs"}
         )
         self.is_verl = not self.is_trl and "solution_str" in self.names
+        self.is_verl_batch = not self.is_trl and not self.is_verl and "solution_strs" in self.names
+        self.takes_group = self.is_trl or self.is_verl_batch
 
     def check(self, columns: set[str], has_answers: bool) -> None:
         """Refuse an argument that no sample will have."""
         if self.is_verl:
             known = list(_VERL)
+        elif self.is_verl_batch:
+            known = list(_VERL_BATCH)
         elif self.is_trl:
             known = [*_TRL, *sorted({*_OWN, *columns} - {"prompt", "completion", *_TRL})]
         else:
@@ -103,7 +110,7 @@ class Function:
 
 
 class Call:
-    """One call of a function: on one sample, or on a group if the function is TRL's."""
+    """One call of a function: on one sample, or on a group if the function takes lists."""
 
     def __init__(self, function: Function, samples: list[Sample], step: int, max_steps: int) -> None:
         self.function, self.samples = function, samples
@@ -114,6 +121,9 @@ class Call:
         function, first = self.function, self.samples[0]
         if function.is_trl:
             offered = self._lists()
+        elif function.is_verl_batch:
+            each = [_verl_arguments(sample) for sample in self.samples]
+            offered = {f"{name}s": [arguments[name] for arguments in each] for name in _VERL}
         else:
             offered = _verl_arguments(first) if function.is_verl else first.prompt.row | _own_arguments(first)
         # Where sources are mixed, a column may be missing from this row.
@@ -125,11 +135,11 @@ class Call:
     def scores(self, result: Any) -> list[Score]:
         """What the function's `result` gives each sample, unweighted."""
         spec, count = self.function.spec, len(self.samples)
-        if not self.function.is_trl:
+        if not self.function.takes_group:
             return [score_of(spec, result)]
         values = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(values, list | tuple) or len(values) != count:
-            error = f"{spec} has TRL's signature and must return a list of {count} rewards, not {reprlib.repr(result)}"
+            error = f"{spec} takes a group and must return a list of {count} rewards, not {reprlib.repr(result)}"
             return [Score(None, error=error)] * count
         return [score_of(spec, value, logged) for value, logged in zip(values, self._logged, strict=True)]
 
@@ -159,13 +169,17 @@ def score_of(spec: str, result: Any, logged: Mapping[str, Any] | None = None) ->
     if reward is None and fields.get("score", "absent") is not None:
         expected = 'a finite number, a dict with one under "score", or None'
         return Score(None, error=f"{spec} returned {reprlib.repr(result)}; a reward is {expected}")
-    numbers = {f"{name}/{key}": _finite(value) for key, value in {**(logged or {}), **fields}.items() if key != "score"}
+    others = {**(logged or {}), **fields}
+    numbers = {encodable(f"{name}/{key}"): _finite(value) for key, value in others.items() if key != "score"}
     return Score(reward, {key: value for key, value in ({name: reward} | numbers).items() if value is not None})
 
 
 def _finite(value: Any) -> float | None:
     number = value.item() if getattr(value, "ndim", None) == 0 else value
-    return float(number) if isinstance(number, Real) and -math.inf < float(number) < math.inf else None
+    try:
+        return float(number) if isinstance(number, Real) and math.isfinite(number) else None
+    except OverflowError:
+        return None
 
 
 def _own_arguments(sample: Sample) -> dict[str, Any]:
@@ -183,12 +197,26 @@ def _own_arguments(sample: Sample) -> dict[str, Any]:
 
 def _verl_arguments(sample: Sample) -> dict[str, Any]:
     row = sample.prompt.row
+    extra_info = row.get("extra_info") or {}
+    if isinstance(extra_info, dict):
+        added = {"num_turns": _verl_turns(sample), "rollout_reward_scores": {}}
+        extra_info = extra_info | {key: value for key, value in added.items() if extra_info.get(key) is None}
     return {
         "data_source": row.get("data_source", sample.prompt.dataset),
         "solution_str": sample.completion,
         "ground_truth": sample.prompt.answer,
-        "extra_info": row.get("extra_info") or {},
+        "extra_info": extra_info,
     }
+
+
+def _verl_turns(sample: Sample) -> int:
+    """As verl counts: one for the prompt, one for each reply, and one for all that comes between two replies."""
+    given, final = (
+        [one["role"] == "assistant" for one in messages] for messages in (sample.prompt.messages, sample.messages)
+    )
+    # Replies in the prompt are not the model's, unless it continues one. An agent may have put the prompt aside.
+    played = final[len(given) - 1 :] if final[: len(given)] == given else final
+    return 2 * max(1, sum(is_reply for is_reply, _ in groupby(played)))
 
 
 def _replies(sample: Sample) -> list[Message]:

@@ -3,12 +3,7 @@
 Each process is fed by a thread of its own. Sync functions share as few processes as keep up; async ones share one.
 """
 
-import json
 import os
-import pickle
-import signal
-import socket
-import subprocess
 import sys
 import threading
 import time
@@ -19,19 +14,17 @@ from dataclasses import dataclass, field
 from itertools import accumulate, takewhile
 from typing import Any
 
-from dataflow.guarded import GuardedProcess
 from rollout.records import Score
 from rollout.rewards.child import TIMED_OUT, Request
 from rollout.rewards.functions import Setup
+from rollout.rewards.process import ScorerProcess
 from storage.dumps import recorder
 from storage.errors import RunError
 
-_POLL = 0.02
 _PATIENCE = 1.0
 """Seconds that a sync call waits in the queue before another process is started."""
 _BATCH_SECONDS = 0.02
 """Sync calls are sent this much work at a time: cheap ones share a round trip, and slow ones spread over processes."""
-_MAIN = "import sys; fd, *sys.path = sys.argv[1:]; del sys.argv[1:]; import rollout.rewards.child as c; c.main(int(fd))"
 
 
 @dataclass
@@ -54,63 +47,22 @@ class _Job:
         self.finish([Score(None, error=why)] * len(self.request.samples))
 
 
-class _Process:
-    """Owns one scorer process, and the socket to it."""
-
-    def __init__(self, setup: Setup, async_only: bool) -> None:
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            self.process = GuardedProcess(
-                [sys.executable, "-u", "-X", "faulthandler", "-c", _MAIN, str(theirs.fileno()), *map(str, sys.path)],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": "0"},
-            )
-        self._socket.settimeout(_POLL)
-        self._outbox, self._inbox = bytearray(pickle.dumps((setup, async_only))), b""
-
-    def exchange(self, requests: list[Request]) -> list[list[Any]]:
-        """Send `requests` and return the messages that come within a moment. Raises EOFError if the process died."""
-        if requests:
-            self._outbox += pickle.dumps(requests)
-        with suppress(TimeoutError, ConnectionError):
-            while self._outbox:
-                del self._outbox[: self._socket.send(self._outbox)]
-        try:
-            received = self._socket.recv(1 << 16)
-        except TimeoutError:
-            return []
-        except ConnectionError:
-            received = b""
-        if not received:
-            status = self.end(grace=1)
-            raise EOFError(signal.strsignal(-status) if status < 0 else f"exit status {status}")
-        *lines, self._inbox = (self._inbox + received).split(b"\n")
-        return [json.loads(line) for line in lines]
-
-    def end(self, grace: float) -> int:
-        """Hang up, give the process `grace` seconds to exit, and kill what is left of its group."""
-        self._socket.close()
-        with suppress(subprocess.TimeoutExpired):
-            self.process.wait(grace)
-        return self.process.end()
-
-
 class Pool:
     """Owns the scorer processes and the queues of calls, and runs each call under the time limit.
 
-    A call that hangs or kills its process fails alone; the others run again.
+    A call that hangs or kills its process fails alone; the others run again. A process that leaks memory is replaced
+    between calls.
     """
 
     def __init__(self, setup: Setup, max_concurrent: int) -> None:
         self._setup, self._max_concurrent = setup, max_concurrent
         self.kinds: Future[list[tuple[bool, bool]]] = Future()
-        """Whether each function is TRL's and whether it is async, or a RunError if they do not load."""
+        """Whether each function takes a group and whether it is async, or a RunError if they do not load."""
         self.kinds.set_running_or_notify_cancel()
         self._changed = threading.Condition()
         self._queues: dict[bool, deque[_Job]] = {False: deque(), True: deque()}
         self._threads: list[threading.Thread] = []
-        self._closed = False
+        self._closed = self._has_leaked = False
         self._seconds: dict[int, float] = {}
         """Each function's slowest recent call."""
         # Processes for sync functions that may still be added, and whether one is starting.
@@ -151,10 +103,10 @@ class Pool:
                 thread.start()
                 self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
 
-    def _start(self, async_only: bool = False) -> tuple[_Process, list[tuple[bool, bool]]]:
+    def _start(self, async_only: bool = False) -> tuple[ScorerProcess, list[tuple[bool, bool]]]:
         """A process that has loaded the functions, however long that takes, and their kinds."""
         try:
-            process = _Process(self._setup, async_only)
+            process = ScorerProcess(self._setup, async_only)
             while not (messages := process.exchange([])) and not self._closed:
                 pass
         except (OSError, EOFError) as error:
@@ -177,7 +129,7 @@ class Pool:
             self._spawn(self._keep, None, not is_async)
         self._keep(process, is_async)
 
-    def _keep(self, process: _Process | None, is_async: bool) -> None:
+    def _keep(self, process: ScorerProcess | None, is_async: bool) -> None:
         """Keep one process serving a queue until the pool closes."""
         while process or not self._closed:
             try:
@@ -198,16 +150,20 @@ class Pool:
             with self._changed:
                 self._spare += 1
 
-    def _feed(self, process: _Process, is_async: bool, idle_limit: float | None) -> None:
-        """Give `process` work until it hangs, dies or idles too long, or the pool closes. Then end it."""
+    def _feed(self, process: ScorerProcess, is_async: bool, idle_limit: float | None) -> None:
+        """Give `process` work until it hangs, dies, leaks or idles too long, or the pool closes. Then end it."""
         queue, timeout = self._queues[is_async], self._setup.timeout
         # An async call is cancelled by its own process at the time limit, so silence for longer means a blocked loop.
         limit = timeout + 1 if is_async else timeout
         sent: dict[int, _Job] = {}
-        running, failure = -1, ""
+        running, failure, stack, leaks = -1, "", "", False
         ready = heard = time.monotonic()
         while not self._closed:
             if not sent:
+                # Only now is it known that the memory did not belong to calls under way.
+                if leaks:
+                    self._warn_of_leak()
+                    break
                 with self._changed:
                     wanted = self._changed.wait_for(lambda: queue or self._closed, idle_limit)
                 if not wanted or process.process.poll() is not None:
@@ -215,7 +171,7 @@ class Pool:
                 heard = time.monotonic()
             with self._changed:
                 room = self._max_concurrent - len(sent) if is_async else 0 if sent else self._batch_size()
-                jobs = self._take(queue, room)
+                jobs = self._take(queue, 0 if leaks else room)
             sent |= {job.request.id: job for job in jobs}
             # Judged before the read, so that a pause of this thread is not taken for the function's.
             overdue = time.monotonic() - heard > limit
@@ -227,24 +183,32 @@ class Pool:
             for kind, running, *result in messages:
                 if kind == "unwritten":
                     recorder.report(*result)
+                if kind in ("done", "unblocked"):
+                    heard, overdue = time.monotonic(), False
                 if kind == "done" and running in sent:
-                    job, (scores, seconds) = sent.pop(running), result
+                    job, (scores, seconds, leaks) = sent.pop(running), result
                     function = job.request.function
                     self._seconds[function] = max(seconds, 0.98 * self._seconds.get(function, 0))
                     job.finish([Score(*score) for score in scores])
-                    heard, overdue = time.monotonic(), False
             if sent and overdue:
-                failure = TIMED_OUT.format(timeout)
+                failure, stack = TIMED_OUT.format(timeout), process.stop()
                 break
             if not is_async:
                 self._grow(ready)
         if failure and sent:
             job = sent.pop(running if running in sent else next(iter(sent)))
-            job.fail(f"{self._setup.specs[job.request.function]} {failure}")
+            job.fail(f"{stack}{self._setup.specs[job.request.function]} {failure}")
         with self._changed:
             queue.extendleft(reversed(sent.values()))
             self._changed.notify_all()
         process.end(grace=0 if failure else 1 if sent else 10)
+
+    def _warn_of_leak(self) -> None:
+        if not self._has_leaked:
+            self._has_leaked = True
+            names = ", ".join(self._setup.specs)
+            message = f"The process for {names} keeps growing, and is replaced from time to time. No score is lost."
+            print(message, file=sys.stderr, flush=True)
 
     def _batch_size(self) -> int:
         spent = accumulate(self._seconds.get(job.request.function, _BATCH_SECONDS) for job in self._queues[False])

@@ -68,8 +68,8 @@ class Scorer:
         alone = [slice(at, at + 1) for at in range(len(samples))]
         requests = [
             Request(next(self._ids), index, pickles[call], sum(seeds[call], index) % 2**63, step)
-            for index, (is_trl, _) in enumerate(kinds)
-            for call in ([slice(None)] if is_trl else alone)
+            for index, (takes_group, _) in enumerate(kinds)
+            for call in ([slice(None)] if takes_group else alone)
         ]
         scores = await asyncio.wrap_future(pool.submit(requests))
         return [scores[at : at + len(samples)] for at in range(0, len(scores), len(samples))]

@@ -192,12 +192,11 @@ def test_the_manuals_examples():
     page = (ROOT / "docs/rewards.md").read_text()
     source = "\n".join(re.findall(r"```python\n(.*?)```", page, re.S))
     [config] = [RewardConfig(**tomllib.loads(each)["reward"]) for each in re.findall(r"```toml\n(.*?)```", page, re.S)]
-    functions = [*config.functions[1:], "my.py:judge", "my.py:compute_score", "my.py:brevity"]
+    functions = [*config.functions[1:], "my.py:judge", "my.py:compute_score", "my.py:brevity", "my.py:compute_scores"]
     check(RewardConfig(functions=["math", *functions]), Code({"my.py": source}), set(), has_answers=True)
     [scored] = score(source, ["is 4"], functions)
-    assert scored == Score(
-        3.25, {"length": 0, "tidy": 1, "tidy/lines": 1, "judge": 1, "compute_score": 1, "brevity": 0.25}
-    )
+    own = {"length": 0, "tidy": 1, "tidy/lines": 1, "judge": 1}
+    assert scored == Score(3.75, own | {"compute_score": 1, "brevity": 0.25, "compute_scores": 0.5})
     assert all(f"| `{key}` |" in page for key in RewardConfig.model_fields)
 
 
@@ -386,3 +385,58 @@ def test_math_in_a_dask_worker_outlives_more_stuck_answers_than_scorers():
     assert rewards(scores) == [None, None, 1, 0]
     assert all("stopped after 0.5 s" in each.error for each in scores[:2])
     assert longest_pause < 0.45
+
+
+def test_verls_batch_functions_and_its_count_of_turns():
+    source = """
+        def batch(data_sources, solution_strs, ground_truths, extra_infos, **kwargs):
+            assert (data_sources, ground_truths, kwargs) == (["sums"] * 5, ["4"] * 5, {})
+            return [{"score": len(text), "turns": info["num_turns"]} for text, info in zip(solution_strs, extra_infos)]
+
+        def single(solution_str, extra_info):
+            return extra_info["num_turns"] + len(extra_info["rollout_reward_scores"])
+    """
+    reply, result = {"role": "assistant", "content": "a"}, {"role": "tool", "content": "b"}
+    tools = replace(sample("abc"), messages=[*ASKED, reply, result, result, reply])
+    shots = [*ASKED, reply, ASKED[1]]
+    few_shot = replace(sample(""), prompt=replace(tools.prompt, messages=shots), messages=[*shots, reply])
+    continued = replace(tools, prompt=replace(tools.prompt, messages=[*ASKED, reply]))
+    group = [sample("a"), tools, few_shot, continued, sample("", row={"extra_info": {"num_turns": 9}})]
+    functions = ["my.py:batch", "my.py:single"]
+    check(RewardConfig(functions=functions), Code({"my.py": dedent(source)}), set(), has_answers=True)
+    assert [each.components for each in score(source, group, functions)] == [
+        {"batch": length, "batch/turns": turns, "single": turns}
+        for length, turns in [(1, 2), (3, 4), (0, 2), (3, 4), (0, 9)]
+    ]
+
+
+def test_what_a_reward_passes_on_from_the_model_costs_no_score():
+    source = "import json\ndef f(completion): return {'score': -1} | json.loads(completion)\n"
+    source += "def g(completion): assert completion != '{}', '\\ud800' * 10**7"
+    *odd, failed = score(source, [r'{"\ud800": 1}', f'{{"pred": {10**400}}}', "{}"], ["my.py:f", "my.py:g"])
+    assert odd == [Score(-1, {"f": -1, "f/\ufffd": 1}), Score(-1, {"f": -1})]
+    assert len(failed.error.encode()) < 20_000
+
+
+def test_an_async_call_that_blocks_is_named_and_does_not_use_up_the_others_time():
+    source = """\
+        import asyncio, time
+        async def f(completion):
+            await asyncio.sleep(0.01)
+            time.sleep(float(completion))
+            for _ in range(3):
+                await asyncio.sleep(0.01)
+            return 1
+    """
+
+    async def run():
+        scorer = scorer_for(source, timeout=0.3)
+        try:
+            return [await scorer.score([sample("0"), sample(seconds), sample("0")]) for seconds in ("0.5", "60")]
+        finally:
+            await scorer.close()
+
+    slow, stuck = asyncio.run(run())
+    assert rewards(slow) == rewards(stuck) == [1, None, 1]
+    assert "it blocked the event loop" in slow[1].error
+    assert stuck[1].error == '  File "my.py", line 4 in f\nmy.py:f was stopped after 0.3 s (reward.timeout)'

@@ -1,0 +1,41 @@
+"""Text from models, tools and data sets, made fit for a tokenizer, a pipe and a Parquet file."""
+
+import re
+from typing import Any
+
+ERROR_LENGTH = 4000
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_GAP = "\n[...]\n"
+# JSON, pickle and Jinja each recurse, and by default Python prints no integer of more than 4,300 digits.
+_MAX_DEPTH = 100
+_MAX_INTEGER = 10**4300
+
+
+def encodable(text: str) -> str:
+    """`text` with U+FFFD for each half of a surrogate pair that stands alone, which UTF-8 cannot hold."""
+    if text.isascii() or not _SURROGATE.search(text):
+        return text
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+def clipped(text: str, length: int) -> str:
+    """`text`, encodable, and with its middle left out if it has more than `length` characters."""
+    if len(text) > length + len(_GAP):
+        text = text[: length // 2] + _GAP + text[len(text) - (length - length // 2) :]
+    return encodable(text)
+
+
+def clipped_values(value: Any, length: int, depth: int = _MAX_DEPTH) -> Any:
+    """A copy of nested lists and dicts, with every text clipped, and "..." for what is too deep or large to write."""
+    if isinstance(value, str):
+        return clipped(value, length)
+    if isinstance(value, bytes):
+        return clipped(value.decode(errors="replace"), length)
+    if not depth or (isinstance(value, int) and abs(value) >= _MAX_INTEGER):
+        return "..."
+    if isinstance(value, dict):
+        return {
+            clipped(key, length) if isinstance(key, str) else key: clipped_values(item, length, depth - 1)
+            for key, item in value.items()
+        }
+    return [clipped_values(item, length, depth - 1) for item in value] if isinstance(value, list | tuple) else value
