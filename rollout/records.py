@@ -74,6 +74,8 @@ class Rollout:
     reward: float | None = None
     """What the environment or the agent gave, if anything."""
     error: str | None = None
+    cut: bool = False
+    """Whether a limit on its turns or its context ended it before its agent did."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 
 from rollout.records import Prompt, Rollout, Sampling, Score
 from rollout.rewards.scorer import Sample
+from rollout.text import encodable
 from storage.groups import group_id
 
 
@@ -48,7 +49,7 @@ def to_rows(
         "sample": episode.sample,
         "prompt_id": prompt.id,
         "dataset": prompt.dataset,
-        "answer": prompt.answer if isinstance(prompt.answer, str | None) else _json(prompt.answer),
+        "answer": _answer(prompt.answer),
         "row": _json(prompt.row),
         "task": _json({"messages": prompt.messages, "answer": prompt.answer, "is_text": prompt.is_text}),
         "error": episode.rollout.error or episode.score.error,
@@ -84,5 +85,9 @@ def to_rows(
     return rows
 
 
+def _answer(answer: Any) -> str | None:
+    return None if answer is None else encodable(answer) if isinstance(answer, str) else _json(answer)
+
+
 def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return encodable(json.dumps(value, ensure_ascii=False))

@@ -2,12 +2,10 @@
 
 import asyncio
 import importlib.util
-import random
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 import pyarrow as pa
 
 from rollout.agents.config import AgentConfig
@@ -20,6 +18,8 @@ from rollout.records import Prompt, Rollout, Sampling, Score, derive_seed
 from rollout.rewards.config import RewardConfig
 from rollout.rewards.scorer import Scorer
 from rollout.rows import PlayedEpisode, sample_of, to_rows
+from rollout.seeds import seed_globals
+from rollout.text import ERROR_LENGTH as ERROR_LENGTH
 from storage import tables
 from storage.dumps import recorder
 from storage.errors import InputError
@@ -27,8 +27,6 @@ from storage.events import Missing, Part
 from storage.folder import Folder
 from storage.groups import Group, summarise
 from storage.models import model_folder
-
-ERROR_LENGTH = 4000
 
 
 @dataclass(frozen=True)
@@ -99,8 +97,7 @@ class RolloutWorker:
     def __init__(
         self, setup: WorkerSetup, role: str, rank: int, threads: int, gpus: tuple[str, ...], shared: bool
     ) -> None:
-        random.seed(setup.seed)
-        np.random.seed(setup.seed % 2**32)
+        seed_globals(setup.seed)  # What users' files draw as they are imported is the same on every worker.
         self._setup, self._tags = setup, recorder.configure(setup.dumps, role, rank, setup.verbose_dumps)
         self._scorer = Scorer(
             setup.reward, setup.code, seed=setup.seed, max_new_tokens=setup.max_new_tokens, max_steps=setup.steps
@@ -135,6 +132,9 @@ class RolloutWorker:
         # Training samples are tagged with the earliest step that can train them.
         tags = self._tags._replace(step=batch.version + (batch.split == "train"))
         recorder.use(tags if batch.split == "train" else tags._replace(role="evaluator"))
+        # No two batches of a run begin alike, whichever worker plays them and however often the run is resumed.
+        first = batch.draws[0]
+        seed_globals(derive_seed(self._setup.seed, batch.split, batch.version, first.prompt.dataset, first.position))
         playing = [
             asyncio.gather(*(self._play(batch, draw, sample) for sample in range(batch.group_size)))
             for draw in batch.draws
@@ -186,6 +186,8 @@ class RolloutWorker:
         seed = derive_seed(self._setup.seed, batch.split, draw.prompt.id, draw.position, sample)
         sampling, started = replace(batch.sampling, seed=seed), time.time()
         rollout: Rollout = await self._episodes.run(draw.prompt, self.engine, sampling)
+        if rollout.cut and rollout.reward is None and not self._setup.reward.functions:
+            rollout.reward = 0.0  # Otherwise a policy that is about to lose could run into a limit, and go unscored.
         return PlayedEpisode(draw.prompt, sample, sampling, rollout, Score(None), started, time.time() - started)
 
     async def _score(
@@ -209,8 +211,7 @@ class RolloutWorker:
             for episode in episodes:
                 rows += to_rows(episode, batch.prefix, columns, self._setup.reward.pass_threshold)
                 if not episode.rollout.segments:
-                    error = episode.rollout.error and episode.rollout.error[-ERROR_LENGTH:]
-                    missing.append(Missing(draw.position, draw.prompt.id, draw.prompt.dataset, error))
+                    missing.append(Missing(draw.position, draw.prompt.id, draw.prompt.dataset, episode.rollout.error))
         table = pa.Table.from_pylist(rows, tables.TRAJECTORIES)
         file = tables.write(batch.folder, batch.path, table)
         part = Part(file=file, rows=len(rows), positions=[draw.position for draw in batch.draws], missing=missing)

@@ -9,12 +9,16 @@ from typing import Any
 
 from rollout.agents.config import AgentConfig
 from rollout.agents.environment import Environment
+from rollout.agents.guard import ADVICE, LoopGuard
+from rollout.agents.thread import is_cancellation
 from rollout.agents.tools import Tools
-from rollout.agents.trajectory import Episode, LimitReached, Trajectory, is_cancellation
+from rollout.agents.trajectory import Episode, LimitReached, Trajectory
 from rollout.chat.template import Chat
 from rollout.code import Code, user_traceback
 from rollout.engines import Generator
+from rollout.limits import TimeLimit, TimeLimits
 from rollout.records import Message, Prompt, Rollout, Sampling
+from rollout.text import ERROR_LENGTH, clipped, clipped_values
 from storage.errors import InputError
 
 _SECONDS_TO_CLOSE = 60
@@ -40,6 +44,7 @@ class Episodes:
 
     def __init__(self, config: AgentConfig, chat: Chat, code: Code) -> None:
         self._config, self._chat = config, chat
+        self._limits = TimeLimits() if config.single_turn else LoopGuard(config.episode_timeout)
         self._agent = builtin_agent if config.agent is None else _load_agent(config.agent, code)
         self._env = None if config.env is None else _load_env(config.env, code)
         try:
@@ -48,8 +53,9 @@ class Episodes:
             raise InputError(f"rollout.tools: {error}") from None
 
     def prompt_tokens(self, prompt: Prompt) -> int:
-        """The length of the prompt as the model sees it, tool schemas included."""
-        return len(self._chat.encode(prompt.messages, self._tools.schemas))
+        """The length of the prompt as the model sees it, tool schemas included. Far past the context, a lower bound."""
+        text = self._chat.render(prompt.messages, self._tools.schemas)
+        return self._chat.overflow(text) or len(self._chat.tokenize(text))
 
     async def run(self, prompt: Prompt, generator: Generator, sampling: Sampling) -> Rollout:
         """Play one episode. Only the generator's failure and cancellation are raised.
@@ -57,25 +63,29 @@ class Episodes:
         A single-turn episode does not yield before it reaches the generator, so requests keep the episodes' order.
         """
         episode = Episode(self._chat, generator, sampling, self._config.max_turns, self._tools)
-        env = self._env and Environment(self._env, episode.thread, episode.step_rewards)
-        seconds = self._config.episode_timeout
+        limit, env = TimeLimit(self._config.episode_timeout), None
         try:
-            async with asyncio.timeout(seconds) as deadline:
-                # The prompt is shared by a group, and users' code may change what it is given.
-                rollout = await self._play(prompt if self._config.single_turn else deepcopy(prompt), env, episode)
+            async with self._limits.enforce(limit):
+                if self._config.single_turn:
+                    rollout = await self._play(prompt, None, episode)
+                else:
+                    env = self._env and Environment(self._env, episode.thread, episode.step_rewards, self._kept)
+                    # A task, so that it is guarded. A group shares the prompt, which users' code may change.
+                    rollout = await asyncio.create_task(self._play(deepcopy(prompt), env, episode))
         except (Exception, asyncio.CancelledError) as error:
             if is_cancellation(error):
                 raise
-            rollout = Rollout([], error=user_traceback(error))
+            rollout = _failed(user_traceback(error))
         finally:
-            episode.over = True
-            closing_error = await _close(env, min(seconds, _SECONDS_TO_CLOSE)) if env is not None else None
+            episode.end()
+            closing_error = await self._close(env) if env is not None else None
             episode.thread.release()
         if episode.engine_failure is not None:
             raise episode.engine_failure
-        if deadline.expired():
-            return Rollout([], error=f"the episode took longer than rollout.episode_timeout = {seconds:g} seconds")
-        return Rollout([], error=closing_error) if closing_error and not rollout.error else rollout
+        if limit.timeout.expired():
+            late = f"the episode took longer than rollout.episode_timeout = {limit.seconds:g} seconds"
+            return _failed(_with_place(late, limit, episode.thread.stuck_at))
+        return _failed(closing_error) if closing_error and not rollout.error else rollout
 
     async def _play(self, prompt: Prompt, env: Environment | None, episode: Episode) -> Rollout:
         if env is not None:
@@ -83,7 +93,10 @@ class Episodes:
         cut = False
         try:
             returned = await episode.thread.call(self._agent, prompt, env, episode.start)
-        except LimitReached:
+        except (LimitReached, ExceptionGroup) as error:
+            # A task group wraps what its tasks raise.
+            if isinstance(error, ExceptionGroup) and error.split(LimitReached)[1]:
+                raise
             returned, cut = episode.trajectories, True
             if not any(trajectory._segments for trajectory in returned):
                 raise
@@ -99,21 +112,39 @@ class Episodes:
         rewards = [*episode.step_rewards, *(float(one.reward) for one in kept if one.reward is not None)]
         if not math.isfinite(sum(rewards)):
             raise ValueError(f"rewards should be finite numbers, not {rewards!r:.200}")
-        return Rollout(segments, sum(rewards) if rewards and segments else None)
+        return Rollout(segments, sum(rewards) if rewards and segments else None, cut=cut)
 
+    def _kept(self, observation: Any) -> Any:
+        """The built-in agent only shows an observation to the model. A user's agent may need the whole."""
+        return observation if self._config.agent else clipped_values(observation, self._chat.max_characters)
 
-async def _close(env: Environment, seconds: float) -> str | None:
-    """Close `env`, and say what went wrong if anything did. One that is slow to close goes on in the background."""
+    async def _close(self, env: Environment) -> str | None:
+        """Close `env`, and say what went wrong if anything did. One that is slow goes on in the background."""
 
-    async def close() -> str | None:
+        async def close() -> str | None:
+            try:
+                await env._close()
+            except (Exception, asyncio.CancelledError) as error:
+                return user_traceback(error)
+            return None
+
+        limit = TimeLimit(min(self._config.episode_timeout, _SECONDS_TO_CLOSE))
         try:
-            await env._close()
-        except Exception as error:
-            return user_traceback(error)
-        return None
+            async with self._limits.enforce(limit):
+                return await asyncio.shield(close())
+        except TimeoutError:
+            return _with_place(f"the environment did not close within {limit.seconds:g} seconds", limit)
 
-    done, _ = await asyncio.wait([asyncio.create_task(close())], timeout=seconds)
-    return done.pop().result() if done else f"the environment did not close within {seconds:g} seconds"
+
+def _failed(error: str) -> Rollout:
+    return Rollout([], error=clipped(error, ERROR_LENGTH))
+
+
+def _with_place(late: str, limit: TimeLimit, stuck_at: str = "") -> str:
+    """The message `late`, below the stack of the user's call that took the time if that is known."""
+    if limit.blocks and limit.blocked_at:
+        return f"{limit.blocked_at}{late}: it blocked the event loop for {limit.blocked_seconds:.1f} s. {ADVICE}"
+    return stuck_at + late
 
 
 def _opening(messages: list[Message], observation: Any) -> list[Message]:

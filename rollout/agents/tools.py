@@ -1,15 +1,18 @@
 """Python functions as tools: their schemas, and what a call sends back to the model."""
 
+import asyncio
 import inspect
 import json
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError, validate_call
 
-from rollout.agents.thread import EpisodeThread
+from rollout.agents.thread import EpisodeThread, is_cancellation
 from rollout.chat.tool_calls import Schema, read_call
 from rollout.records import Message
+from rollout.text import clipped
 
 
 class Tools:
@@ -24,18 +27,32 @@ class Tools:
                 raise TypeError(f"two tools are named {function.__name__}; rename one")
             self._functions[function.__name__] = validate_call(config=ConfigDict(coerce_numbers_to_str=True))(function)
 
-    async def answer(self, call: str, thread: EpisodeThread) -> Message:
-        """Run a call as the model wrote it. Whatever goes wrong is the model's to read."""
-        message = {"role": "tool"}
+    async def answer(self, call: str, thread: EpisodeThread, length: int) -> Message:
+        """Run a call as the model wrote it. The model reads the result or the error, clipped to `length`."""
         try:
-            message["name"], arguments = read_call(call, self.schemas)
-            result = await thread.call(self._functions[message["name"]], **arguments)
-            text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-        except ValidationError as error:
-            text = "Error: " + "; ".join(f"{'.'.join(map(str, row['loc']))}: {row['msg']}" for row in error.errors())
-        except Exception as error:
-            text = f"Error: {type(error).__name__}: {error}" if "name" in message else f"Error: {error}"
-        return message | {"content": text}
+            name, arguments = read_call(call, self.schemas)
+        except ValueError as error:
+            return {"role": "tool", "content": clipped(f"Error: {error}", length)}
+        try:
+            text = await thread.call(partial(self._functions[name], **arguments), keep=partial(_as_text, length))
+        except (Exception, asyncio.CancelledError) as error:
+            if is_cancellation(error):
+                raise
+            text = clipped(f"Error: {_described(error)}", length)
+        return {"role": "tool", "name": name, "content": text}
+
+
+def _as_text(length: int, result: Any) -> str:
+    return clipped(result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str), length)
+
+
+def _described(error: BaseException) -> str:
+    try:
+        if isinstance(error, ValidationError):
+            return "; ".join(f"{'.'.join(map(str, row['loc']))}: {row['msg']}" for row in error.errors())
+        return f"{type(error).__name__}: {error}"
+    except Exception:  # An error that holds the model's value, such as a huge integer, may not print.
+        return type(error).__name__
 
 
 def _schema(function: Any) -> Schema:

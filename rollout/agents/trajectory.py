@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from rollout.agents.thread import EpisodeThread
+from rollout.agents.guard import guarded_by
+from rollout.agents.thread import EpisodeThread, is_cancellation
 from rollout.agents.tools import Tools
 from rollout.chat.tool_calls import find_calls
 from rollout.records import Completion, FinishReason, Message, Sampling, Segment, derive_seed
+from rollout.text import clipped_values
 
 if TYPE_CHECKING:
     from rollout.chat.template import Chat
     from rollout.engines import Generator
-
-_MAX_CHARACTERS_A_TOKEN = 64
 
 
 class LimitReached(Exception):
@@ -39,8 +39,19 @@ class Episode:
 
     def start(self, messages: list[Message], tools: Iterable[Callable] | None = None) -> "Trajectory":
         """Begin a trajectory from a copy of `messages`, with the run's tools unless others are given."""
-        self.trajectories.append(Trajectory(self, _copy(messages), self.tools if tools is None else Tools(tools)))
+        self.trajectories.append(Trajectory(self, self.copy(messages), self.tools if tools is None else Tools(tools)))
         return self.trajectories[-1]
+
+    def copy(self, messages: list[Message]) -> list[Message]:
+        """`messages` as JSON values that can be rendered, sent to a reward and stored."""
+        match json.loads(json.dumps(clipped_values(messages, self.chat.max_characters))):
+            case [_, *_] as copy if all(isinstance(one, dict) and "role" in one for one in copy):
+                return copy
+        raise TypeError(f"messages should be a list of dicts with a role and a content, not {messages!r:.200}")
+
+    def end(self) -> None:
+        """Refuse further samples, and let go of the trajectories, which as a cycle would keep their text."""
+        self.over, self.trajectories = True, []
 
     async def sample(self, ids: list[int], seed: int) -> Completion:
         if self.over:
@@ -48,7 +59,8 @@ class Episode:
         room = min(self.sampling.max_new_tokens, self.chat.context_length - len(ids))
         sampling = replace(self.sampling, max_new_tokens=room, seed=seed, stop_ids=self.chat.stop_ids)
         try:
-            return await self.generator.generate(ids, sampling)
+            with guarded_by(None):  # The engine's tasks serve every episode.
+                return await self.generator.generate(ids, sampling)
         except (Exception, asyncio.CancelledError) as error:
             if not is_cancellation(error):
                 self.engine_failure = error  # Kept, because the agent may catch it.
@@ -74,9 +86,9 @@ class Trajectory:
 
     async def generate(self) -> str:
         """Sample a reply, add it to `messages` and return its text. A last message of the assistant's is continued."""
-        chat, turn, messages = self._episode.chat, self._turns, _copy(self.messages)
+        chat, turn, messages = self._episode.chat, self._turns, self._episode.copy(self.messages)
         self._check_turns()
-        text = chat.render(messages, self._tools.schemas)
+        text = chat.render_any_text(messages, self._tools.schemas)
         earlier, added = self._context(text)
         ids = [*(earlier.token_ids if earlier else ()), *added]
         self._check_context(len(ids))
@@ -103,15 +115,16 @@ class Trajectory:
         """Run the tool calls of the last reply in order, and add their results to `messages`. False if it has none."""
         last = self.messages[-1]
         calls = find_calls(last["content"]) if self._tools.schemas and last["role"] == "assistant" else []
+        length = self._episode.chat.max_characters
         for call in calls:
             self._check_turns()  # A result that the model will never read is not worth a call.
-            self.messages.append(await self._tools.answer(call, self._episode.thread))
+            self.messages.append(await self._tools.answer(call, self._episode.thread, length))
         return bool(calls)
 
     def _context(self, text: str) -> tuple[Segment | None, tuple[int, ...]]:
         """The segment that `text` goes on from and the ids to add to it, or no segment and all the ids."""
         chat = self._episode.chat
-        self._check_context(len(text) // _MAX_CHARACTERS_A_TOKEN)  # Tokenising a huge text would stall every episode.
+        self._check_context(chat.overflow(text))
         if self._segments and text.startswith(self._text):
             added = chat.tokenize(text[len(self._text) :], continues=True)
             if added[: len(self._stop)] == self._stop:
@@ -130,19 +143,6 @@ class Trajectory:
         if self._segments:
             self._segments[-1].finish_reason = "length"
         raise LimitReached(reason)
-
-
-def is_cancellation(error: BaseException) -> bool:
-    """Whether the running task was cancelled. Awaiting some other cancelled task raises the same error."""
-    task = asyncio.current_task()
-    return isinstance(error, asyncio.CancelledError) and task is not None and task.cancelling() > 0
-
-
-def _copy(messages: list[Message]) -> list[Message]:
-    match json.loads(json.dumps(messages)):
-        case [_, *_] as copy if all(isinstance(one, dict) and "role" in one for one in copy):
-            return copy
-    raise TypeError(f"messages should be a list of dicts with a role and a content, not {messages!r:.200}")
 
 
 def _add_reply(messages: list[Message], reply: str, rendered: str) -> None:

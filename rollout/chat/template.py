@@ -6,10 +6,12 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
+from itertools import groupby
 from typing import Any
 
 from rollout.chat.tool_calls import Schema, find_calls, read_call, spell_out_tools
 from rollout.records import Message, Segment
+from rollout.text import clipped_values
 from storage.errors import InputError
 
 _BREAK = "\ufdd0"
@@ -21,6 +23,13 @@ _PLAIN = (
     "{{ {'system': '\\n\\n', 'assistant': eos_token}.get(message.role, '') }}{% endfor %}"
 )
 _ASK = {"role": "user", "content": "probe_question"}
+_STAND_IN = re.compile(r"rollbook_text_\d+_")
+
+# Characters for each token of the context. No text with more than the most fits, and real text has under the usual.
+_MOST_CHARACTERS, _USUAL_CHARACTERS = 64, 8
+_PIECE_CHARACTERS = 2**14
+_TOKENS_A_CUT = 16
+"""More than a text gains by being cut in two."""
 
 
 class Chat:
@@ -33,6 +42,8 @@ class Chat:
         self, tokenizer: Any, stop_ids: frozenset[int], context_length: int, template_args: dict[str, Any] | None = None
     ) -> None:
         self.tokenizer, self.stop_ids, self.context_length = tokenizer, stop_ids, context_length
+        self.max_characters = _MOST_CHARACTERS * context_length
+        """A text of this length does not fit the context, so no more of a longer one need be kept."""
         self._args = template_args or {}
         self._fallback = _PLAIN if tokenizer.chat_template is None else None
         self._bos = (
@@ -40,6 +51,7 @@ class Chat:
         )
         self._newline = self._ids("\n")
         specials = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        specials = [json.dumps(spelling, ensure_ascii=False)[1:-1] for spelling in specials]  # They are sought in JSON.
         self._specials = re.compile("|".join(map(re.escape, specials)) or "(?!)")
         probe = self._apply([_ASK], add_generation_prompt=True)
         if _ASK["content"] not in probe:
@@ -88,7 +100,39 @@ class Chat:
 
     def render(self, messages: list[Message], tools: Sequence[Schema] | None = None) -> str:
         """The text that `encode` tokenises."""
-        return self._render(json.dumps([messages, tools or None], ensure_ascii=False))
+        request = json.dumps([clipped_values(messages, self.max_characters), tools or None], ensure_ascii=False)
+        is_usual = len(request) <= _USUAL_CHARACTERS * self.context_length
+        return self._render_cached(request) if is_usual else self._render(request)
+
+    def render_any_text(self, messages: list[Message], tools: Sequence[Schema] | None = None) -> str:
+        """As `render`, but the template can refuse only the order of the roles, and nothing that the model decides.
+
+        If it raises, it is given stand-ins for the texts, which are then put in their places as they are.
+        """
+        with suppress(InputError):
+            return self.render(messages, tools)
+        stand_ins, texts = [], dict[str, str]()
+        for index, message in enumerate(_with_results_joined(messages)):
+            if isinstance(message.get("content"), str):
+                texts[stand_in := f"rollbook_text_{index}_"] = self._content(message, index)
+                message = message | {"content": stand_in}
+            stand_ins.append(message)
+        return _STAND_IN.sub(lambda found: texts.get(found[0], found[0]), self.render(stand_ins, tools))
+
+    def overflow(self, text: str) -> int:
+        """At least how many tokens rendered `text` has if it is far too long for the context, and otherwise 0.
+
+        A tokenizer needs hundreds of bytes for each character, so it is never given such a text whole.
+        """
+        if len(text) >= self.max_characters:
+            return len(text) // _MOST_CHARACTERS
+        tokens = 0
+        if len(text) > _USUAL_CHARACTERS * self.context_length:
+            for start in range(0, len(text), _PIECE_CHARACTERS):
+                tokens += len(self._ids(self.shown(text[start : start + _PIECE_CHARACTERS]))) - _TOKENS_A_CUT
+                if tokens >= self.context_length:
+                    return tokens
+        return 0
 
     @staticmethod
     def shown(text: str) -> str:
@@ -130,14 +174,23 @@ class Chat:
     def _ids(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
+    def _content(self, message: Message, index: int) -> Any:
+        """The content of the message at `index`, in which a user or a tool cannot spell a special token."""
+        # Under a template that adds nothing, the first message is the whole prompt, with its own special tokens.
+        if message["role"] not in ("user", "tool") or index < self._adds_nothing:
+            return message["content"]
+        content = json.dumps(message["content"], ensure_ascii=False)
+        return json.loads(self._specials.sub(lambda m: m[0][0] + _BREAK + m[0][1:], content))
+
     @lru_cache(64)  # noqa: B019
+    def _render_cached(self, request: str) -> str:
+        return self._render(request)
+
     def _render(self, request: str) -> str:
         messages, tools = json.loads(request)
-        # Under a template that adds nothing, the first message is the whole prompt, with its own special tokens.
-        for message in messages[self._adds_nothing :]:
-            if message["role"] in ("user", "tool"):
-                content = json.dumps(message["content"], ensure_ascii=False)
-                message["content"] = json.loads(self._specials.sub(lambda m: m[0][0] + _BREAK + m[0][1:], content))
+        for index, message in enumerate(messages):
+            if "content" in message:
+                message["content"] = self._content(message, index)
         if tools and not self._knows_tools:
             messages, tools = spell_out_tools(messages, tools), None
         begun = messages[-1]["role"] == "assistant"
@@ -179,3 +232,14 @@ class Chat:
             calls == [("probe_tool", {"x": "probe_value"})] if "probe_value" in called else "<tool_call>" in asked
         )
         return "probe_tool" in asked and "probe_result" in answered and readable
+
+
+def _with_results_joined(messages: list[Message]) -> list[Message]:
+    """One message for the results of a reply's calls. Some templates allow no more, and the model chooses how many."""
+    joined: list[Message] = []
+    for are_results, run in groupby(
+        messages, lambda one: one["role"] == "tool" and isinstance(one.get("content"), str)
+    ):
+        found = list(run)
+        joined += [found[0] | {"content": "\n".join(one["content"] for one in found)}] if are_results else found
+    return joined

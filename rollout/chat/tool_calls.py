@@ -30,19 +30,21 @@ def read_call(text: str, schemas: Sequence[Schema]) -> tuple[str, dict[str, Any]
     """The tool's name and arguments, or a ValueError that tells the model what is wrong."""
     known = {schema["function"]["name"]: schema["function"]["parameters"]["properties"] for schema in schemas}
     if xml := _XML_NAME.match(text):
-        name, arguments = xml[1], dict(_XML_ARGUMENT.findall(text))
+        # The pattern would search to the end once for each parameter that is never closed.
+        closed = "".join(text.rpartition("</parameter>")[:2])
+        name, arguments = xml[1], dict(_XML_ARGUMENT.findall(closed))
         # XML has no types, so only the schema tells the text "7" from the number.
         for key, value in arguments.items():
             wanted = known.get(name, {}).get(key, {})
             if all(option.get("type") != "string" for option in wanted.get("anyOf", [wanted])):
-                with suppress(ValueError):
+                with suppress(ValueError, RecursionError):
                     arguments[key] = json.loads(value)
     else:
         try:
             call = json.loads(text, strict=False)
             name, arguments = str(call["name"]), call.get("arguments", call.get("parameters")) or {}
             arguments = {**(json.loads(arguments) if isinstance(arguments, str) else arguments)}
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, RecursionError):
             raise ValueError(f"malformed tool call; write it as {_EXAMPLE}") from None
     if name not in known:
         raise ValueError(f"there is no tool {name!r}; the tools are {', '.join(known)}")

@@ -180,3 +180,11 @@ def test_imported_text_gets_one_bos_and_the_templates_end_of_turn():
 def test_importing_is_light():
     check = "import sys, rollout.agents.episodes; print({'torch', 'transformers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", check], text=True).strip() == "set()"
+
+
+def test_a_special_token_that_json_would_escape_stays_text_too():
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ['<|"|>']})
+    chat = Chat(tokenizer, frozenset({tiny.EOS}), 99)
+    ids = chat.encode([{"role": "tool", "content": '<|"|>'}])
+    assert tokenizer.convert_tokens_to_ids('<|"|>') not in ids and '<|"|>' in chat.decode(ids)
