@@ -8,15 +8,14 @@ import subprocess
 from pathlib import Path
 
 from rollout.code import Code
+from rollout.code.libraries import PACKAGES, ROLLBOOK
 from storage.events import Origin
 from training.config.credentials import redacted
 
-PACKAGES = ("rollbook", "torch", "transformers", "tokenizers", "dask", "pyarrow", "zarr", "numpy", "vllm", "peft")
-
 
 def origin(config: dict[str, object], code: Code) -> Origin:
-    """`config` and `code`, with the packages, working directory and git commit of this process."""
-    packages = {}
+    """`config` and `code`, with the libraries, working directory and git commit of this process."""
+    packages = dict(code.packages)
     for name in PACKAGES:
         try:
             packages[name] = importlib.metadata.version(name)
@@ -48,7 +47,7 @@ def weights_fingerprint(folder: Path) -> str:
 def source_version() -> str:
     """The release, and a hash of the source, since installs from git share a release number."""
     digest = hashlib.sha256()
-    for package in ("storage", "dataflow", "rollout", "training"):
+    for package in ROLLBOOK:
         spec = importlib.util.find_spec(package)
         for path in sorted(Path(spec.origin).parent.rglob("*.py")) if spec and spec.origin else ():
             digest.update(path.read_bytes())

@@ -7,6 +7,8 @@
 
 The rollouts are stored as a new run; with --watch they go into RUN. With no data.eval, data.train is used. A model is
 sampled as training would sample it, rollout.group_size times for each prompt, unless eval.samples is set.
+
+Evaluating a run runs the code that is stored in it. The command names those files first.
 """
 
 from __future__ import annotations
@@ -51,9 +53,9 @@ def _prepare(args: argparse.Namespace) -> StandaloneEvaluation:
     from storage.history import History, read_record
     from storage.run import Run
     from storage.writer import new_directory
+    from training import project
     from training.evaluation.standalone import StandaloneEvaluation
     from training.preflight import read_inputs
-    from training.project import recorded_code
 
     recipe, *overrides = split_recipe(args.overrides)
     keys, source = keys_of(overrides), Folder(args.target)
@@ -72,13 +74,13 @@ def _prepare(args: argparse.Namespace) -> StandaloneEvaluation:
         model = Run(source.url).model_path(args.step)
         stored |= {"model": stored["model"] | {"name": model, "lora_rank": 0}, "track": {}}
     config = config_from(stored, overrides)
-    recorded = recorded_code(history.origin, overrides)
+    recorded = project.recorded_code(history.origin, overrides)
     directory = history.origin.working_directory
     if directory and os.path.isdir(directory) and not any(key.startswith("data.") for key in keys):
         config = _with_data_in(directory, config)
-    inputs = read_inputs(
-        config if args.watch else _held_out(config), history.record.pins, draws=False, recorded=recorded
-    )
+    config = config if args.watch else _held_out(config)
+    project.announce(source.url, project.stored_programs(config, recorded, overrides, evaluates=True))
+    inputs = read_inputs(config, history.record.pins, draws=False, recorded=recorded)
     return StandaloneEvaluation(inputs, folder, history if args.watch else None, source.url)
 
 

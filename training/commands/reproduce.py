@@ -2,6 +2,8 @@
 
 It reports the distance from the original's weights. With overrides, such as train.lr=1e-5 or train.workers=2, it is
 an experiment on identical data. It evaluates only if an override names data.eval or a key of the eval section.
+
+It runs the loss and the advantage function that are stored in the run, if it has any, and names those files first.
 """
 
 import argparse

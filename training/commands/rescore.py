@@ -2,6 +2,8 @@
 
 rollbook rescore runs/a --reward my.py:strict --out runs/a-strict
 rollbook rescore runs/a --reward math --reward length --out runs/b reward.weights=[1,0.5]
+
+It runs the advantage function that is stored in the run, if it has one, and names those files first.
 """
 
 import argparse

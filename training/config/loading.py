@@ -11,7 +11,8 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from rollout.code import is_code
+from rollout.code import is_code, target_of
+from rollout.code.search import has_module
 from storage.errors import InputError, nearest
 from training.config.keys import Config, known_keys
 from training.config.overrides import Override, from_mapping, parse
@@ -109,7 +110,7 @@ def _files_in(folder: Path, path: Sequence[str], value: Any) -> Any:
 
 
 def _beside(folder: Path, value: Any, only_code: bool) -> Any:
-    """A relative path in a recipe means the file beside the recipe, if there is one."""
+    """A relative path or a module in a recipe means the one beside the recipe, if there is one."""
     if isinstance(value, list):
         return [_beside(folder, item, only_code) for item in value]
     if isinstance(value, dict):
@@ -117,8 +118,11 @@ def _beside(folder: Path, value: Any, only_code: bool) -> Any:
         return value | {key: _beside(folder, value[key], only_code) for key in keys}
     if not isinstance(value, str) or not 0 < len(value) < 256 or (only_code and not is_code(value)):
         return value
-    file = value.rpartition(":")[0] if is_code(value) else value
-    return str(folder / value) if glob.glob(file, root_dir=folder, recursive=True) else value
+    is_there = bool(glob.glob(value, root_dir=folder, recursive=True))
+    if is_code(value) and not is_there:
+        target = target_of(value)
+        is_there = os.path.exists(folder / target) if target.endswith(".py") else has_module(folder, target)
+    return str(folder / value) if is_there else value
 
 
 def _explain(problem: ErrorDetails) -> str:

@@ -19,7 +19,9 @@ from storage.groups import read_groups
 from storage.history import History
 from storage.plan import Plan, PlannedRow
 from storage.writer import Writer, check_new
+from training import project
 from training.algorithms.presets import PRESETS
+from training.config.keys import Config
 from training.config.loading import config_from
 from training.config.overrides import keys_of
 from training.driver import Driver, on_client
@@ -27,7 +29,6 @@ from training.inputs import Inputs
 from training.planning.assembly import split_updates
 from training.planning.selection import Selection
 from training.preflight import read_inputs
-from training.project import recorded_code
 from training.session import Session
 from training.workers.cluster import RunCluster
 from training.workers.generators import GeneratorPool
@@ -56,7 +57,12 @@ def prepare(source: str, out: str, overrides: Sequence[str], client: Client | No
     config = config_from(stored, [f"run.steps={history.step}", f"train.workers={max(ranks)}", *overrides])
     if config.run.steps > history.step:
         raise InputError(f"run.steps: {history.folder.url} has only {history.step} steps")
-    recorded = recorded_code(history.origin, overrides)
+    recorded = project.recorded_code(history.origin, overrides)
+    programs = project.stored_programs(config, recorded, overrides, evaluates)
+    if "loss" not in _train_keys(keys, config):
+        taken = (Plan.read(history.folder, history.plans[step].plan) for step in range(1, config.run.steps + 1))
+        programs += [program for plan in taken for program in project.programs_of_plan(plan)]
+    project.announce(history.folder.url, programs)
     inputs = read_inputs(on_client(config, client), pins, draws=False, evaluates=evaluates, recorded=recorded)
     if inputs.pins.tokenizer != pins.tokenizer:
         raise InputError(f"model.name: {inputs.pins.model} has another tokenizer than the run's rows")
@@ -68,14 +74,18 @@ def prepare(source: str, out: str, overrides: Sequence[str], client: Client | No
     return Driver(inputs, session, plans, identity=identity, client=client)
 
 
+def _train_keys(keys: set[str], config: Config) -> set[str]:
+    """The keys of the train section that `keys` set, themselves or through a preset."""
+    own = {key.removeprefix("train.") for key in keys if key.startswith("train.")}
+    return own | PRESETS[config.train.algorithm].keys() if "algorithm" in own else own
+
+
 class PlanCopier:
     """The `PlanSource` of a reproduced run. Each plan is that of `source`, but for the train keys in `keys`."""
 
     def __init__(self, source: History, inputs: Inputs, keys: set[str]) -> None:
         config, self._source = inputs.config, source
-        self._keys = {key.removeprefix("train.") for key in keys if key.startswith("train.")}
-        if "algorithm" in self._keys:
-            self._keys |= PRESETS[config.train.algorithm].keys()
+        self._keys = _train_keys(keys, config)
         self._selection = Selection(config.train.objective.advantage, inputs.code, config.filter.groups)
 
     async def start(
@@ -112,7 +122,7 @@ class PlanCopier:
             changes["lr"] = lr = train.lr_at(step, max(self._source.step, self._source.origin.config["run"]["steps"]))
             changes["metrics"] = [Metric(None, "lr", lr) if metric.name == "lr" else metric for metric in plan.metrics]
         if "loss" in self._keys:
-            changes["code"] = self._code.files
+            changes["code"] = project.code_for_plan(self._code, train.objective.loss)
         if self._keys & {"advantage", "average", "updates"}:
             rows = self._rejudged(plan) if "advantage" in self._keys else plan.rows
             changes["updates"] = split_updates(rows, self._config)

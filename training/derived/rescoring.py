@@ -31,6 +31,7 @@ from storage.groups import Group, read_groups
 from storage.history import RECORD, History
 from storage.ledger import Verdict
 from storage.writer import Writer
+from training import project
 from training.config.credentials import redacted
 from training.config.keys import ClusterConfig, Config
 from training.config.loading import config_from
@@ -178,12 +179,14 @@ def rescore(run: str, out: str, functions: Sequence[str], overrides: Sequence[st
     base = {key: stored[key] for key in stored if key not in ("cluster", "import")} | {"run.dir": target.url}
     base |= {"reward.functions": list(functions), "reward.weights": None} | ({} if pins else {"model.name": "unknown"})
     config, code = config_from(base, overrides), Code.read(functions)
-    selection = Selection(config.train.objective.advantage, Code(source.origin.code), config.filter.groups)
+    advantage = config.train.objective.advantage
+    project.announce(source.folder.url, project.programs_of([advantage], source.origin.code))
+    selection = Selection(advantage, Code.read([advantage], source.origin.code), config.filter.groups)
     parts = source.parts + [part for result in source.evaluations.done.values() for part in result.parts]
     if not any(part.rows for part in parts):
         raise InputError(f"{source.folder.url} holds no rollouts")
     settings = config.model_dump(mode="json", include=None if pins else {"reward"})
-    begun = origin(settings, Code(source.origin.code | code.files))
+    begun = origin(settings, project.with_recorded(code, source.origin))
     record = Record(**dict(begun), command="rescore", source=redacted(source.folder.url), pins=pins)
     work, changes = _Work(source.folder, target, source.record.run_id, record.run_id, config, code), Changes()
     with new_run(target, record) as writer:

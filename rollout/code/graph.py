@@ -1,0 +1,112 @@
+"""A project's files and how they hang together, and the form in which a run stores them."""
+
+import base64
+import json
+import math
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import PurePosixPath
+
+from storage.errors import InputError
+
+INDEX = "<imports>"
+"""The stored entry that holds all of a graph but its texts. Files that stand alone need none."""
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Paths are as the driver saw them: relative to its working directory, or absolute."""
+
+    texts: dict[str, str] = field(default_factory=dict)
+    named: dict[str, str] = field(default_factory=dict)
+    """The path of each file or module that a config names, by its spelling there."""
+    installed: dict[str, str] = field(default_factory=dict)
+    """The module of each named file that is part of an installed library."""
+    tops: dict[str, str] = field(default_factory=dict)
+    """The name of each file or folder that is imported as a top-level module. One inside another takes its name."""
+    imports: dict[str, dict[str, str]] = field(default_factory=dict)
+    """For each file, the top that a name means in its absolute imports. Any other name means a library."""
+    needs: dict[str, list[str]] = field(default_factory=dict)
+    """For each file, the modules that it imports and the data files that it names."""
+    data: dict[str, str] = field(default_factory=dict)
+    """The encoding of each text that is not a module: utf-8 or base64."""
+
+    @classmethod
+    def parse(cls, stored: dict[str, str]) -> "Graph":
+        """The graph that a run or a plan has stored."""
+        texts = {path: text for path, text in stored.items() if path != INDEX}
+        if INDEX not in stored:
+            return cls(texts, {path: path for path in texts}, tops={path: PurePosixPath(path).stem for path in texts})
+        try:
+            graph = cls(texts, **json.loads(stored[INDEX]))
+            needed = {*graph.named.values(), *graph.data, *(path for own in graph.needs.values() for path in own)}
+            if missing := needed - texts.keys():
+                raise ValueError(f"it lacks {min(missing)}")
+        except (ValueError, TypeError, AttributeError) as error:
+            raise InputError(f"the run's stored code is damaged: {error}") from None
+        return graph
+
+    def stored(self) -> dict[str, str]:
+        """Text by path. Files that stand alone go under the spelling that the config has, with nothing else."""
+        alone = sorted(self.named.values()) == sorted(self.tops) == sorted(self.texts)
+        if alone and not (self.imports or self.needs or self.installed) and all(t.endswith(".py") for t in self.named):
+            return {target: self.texts[path] for target, path in self.named.items()}
+        index = {name: value for name, value in vars(self).items() if value and name != "texts"}
+        return self.texts | {INDEX: json.dumps(index)}
+
+    @property
+    def targets(self) -> list[str]:
+        return [*self.named, *self.installed]
+
+    def content(self, path: str) -> bytes:
+        text = self.texts[path]
+        return base64.b64decode(text) if self.data.get(path) == "base64" else text.encode()
+
+    def top_of(self, path: str) -> str | None:
+        """The outermost top that holds `path`, or is it."""
+        return next((top for top in [*reversed(folders_of(path)), path] if top in self.tops), None)
+
+    def closure(self, targets: Iterable[str]) -> set[str]:
+        """The files that loading `targets` may run or open."""
+        found, queue = set[str](), [self.named[target] for target in targets if target in self.named]
+        while queue:
+            if (path := queue.pop()) in self.texts and path not in found:
+                found.add(path)
+                folders, top = folders_of(path), self.top_of(path)
+                packages = folders[: folders.index(top) + 1] if top in folders and path not in self.data else []
+                queue += [*self.needs.get(path, ()), *(str(PurePosixPath(each, "__init__.py")) for each in packages)]
+        return found
+
+    def only(self, targets: Collection[str], max_data_bytes: float = math.inf) -> "Graph":
+        """What `targets` need. Their data files are left out if they come to more than `max_data_bytes`."""
+        kept = self.closure(targets)
+        if sum(len(self.texts[path]) for path in kept.intersection(self.data)) > max_data_bytes:
+            kept = kept.difference(self.data)
+        paths, tops = [path for path in self.texts if path in kept], set(map(self.top_of, kept.difference(self.data)))
+        needs = {path: [each for each in self.needs.get(path, ()) if each in kept] for path in paths}
+        least = Graph(
+            texts={path: self.texts[path] for path in paths},
+            named={target: path for target, path in self.named.items() if target in targets},
+            installed={target: name for target, name in self.installed.items() if target in targets},
+            tops={top: name for top, name in self.tops.items() if top in tops},
+            imports={path: self.imports[path] for path in paths if path in self.imports},
+            needs={path: own for path, own in needs.items() if own},
+            data={path: self.data[path] for path in paths if path in self.data},
+        )
+        return Graph.parse(least.stored())
+
+    def merge(self, older: "Graph") -> "Graph":
+        """This graph, and the files of `older` whose paths it does not have."""
+        rest = replace(
+            older,
+            imports={path: own for path, own in older.imports.items() if path not in self.texts},
+            needs={path: own for path, own in older.needs.items() if path not in self.texts},
+            data={path: kind for path, kind in older.data.items() if path not in self.texts},
+        )
+        # The first to be listed is the first to choose a module's name.
+        return Graph(**{name: own | getattr(rest, name) | own for name, own in vars(self).items()})
+
+
+def folders_of(path: str) -> list[str]:
+    """The folders that hold `path`, innermost first."""
+    return [str(folder) for folder in PurePosixPath(path).parents]
