@@ -26,10 +26,10 @@ def read_code(config: Config, sources: Sequence[Source], recorded: dict[str, str
 
 
 def _specs(config: Config, sources: Sequence[Source]) -> list[str]:
-    """Data functions come last, since they run in the driver: their files are the first to be left out."""
+    """Data functions come first. They run in the driver, so their data files are the first to be left out."""
     rollout, objective = config.rollout, config.train.objective
     playing = [*config.reward.functions, rollout.agent or "", rollout.env or "", *rollout.tools] if sources else []
-    return [objective.loss, *playing, objective.advantage, *(source.path for source in sources)]
+    return [*(source.path for source in sources), objective.advantage, *playing, objective.loss]
 
 
 def recorded_code(stored: Origin, overrides: Sequence[str]) -> dict[str, str]:

@@ -26,7 +26,7 @@ def may_be_secret(path: Path) -> bool:
 
 
 class DataFiles:
-    """Owns the files that the strings in `sources` name, for as long as they fit the limit."""
+    """Owns the files that the strings in `sources` name, from the last source back, while they fit the limit."""
 
     def __init__(self, sources: Mapping[Path, Source]) -> None:
         self.texts: dict[Path, str] = {}
@@ -37,7 +37,7 @@ class DataFiles:
         # One module often works out the project's folder for the others.
         anchors = [file for file, source in sources.items() if source.finds_files]
         shared = [folder for file in anchors for folder in _folders_of(file)]
-        for file, source in sources.items() if anchors else ():
+        for file, source in reversed(list(sources.items())) if anchors else ():
             self._add_named(file, source.paths(), list(dict.fromkeys([file.parent, *shared])))
 
     def _add_named(self, file: Path, patterns: list[str], bases: list[Path]) -> None:

@@ -10,6 +10,7 @@ from rollout.code import libraries
 from rollout.code.syntax import ANY, Source
 
 INIT = "__init__.py"
+_MAX_PARSED_BYTES = 1 << 20
 _LEVELS = 4
 """How far above a file its project's folder may be."""
 
@@ -74,6 +75,8 @@ def find(name: str, taken: Collection[str], first: Sequence[Path], importer: Pat
     elif after and all(_library_defines(name, each) for each in names):
         after = []
     found = list(dict.fromkeys(before + after))
+    if len(found) == 1 and file_of(found[0]) and not is_library:
+        return found
     if best := next(filter(fits, found), None):
         return [best]
     if is_library:
@@ -116,7 +119,9 @@ def _defines(module: Path, name: str) -> bool:
     if module.is_dir() and module_in(module, name):
         return True
     file = file_of(module)
-    return bool(file and Source(file.read_text(encoding="utf-8-sig", errors="replace")).defines(name))
+    if not file or file.stat().st_size > _MAX_PARSED_BYTES or not os.access(file, os.R_OK):
+        return bool(file)
+    return Source(file.read_text(encoding="utf-8-sig", errors="replace")).defines(name)
 
 
 def _library_defines(library: str, name: str) -> bool:

@@ -79,16 +79,16 @@ def test_a_folder_that_the_code_puts_on_the_path():
         ("absent.py:f", "absent.py: No such file"),
         ("__main__:f", "move the code to a file"),
         ("pkg.a:f", r"pkg/b\.py is not UTF-8"),
-        ("yaml.absent:f", "yaml.absent does not import"),
+        ("json.absent:f", "json.absent does not import"),
         ("pkg.c:g", "has no function or class 'g'; it defines: f"),
-        ("big.py:f", r"with big\.py, .* limit of 4 MiB .* the largest is table\.py"),
+        ("big.py:f", r"with big\.py, .* limit of 4 MiB .* the largest is yaml\.py"),
         ("many.py:f", r"with many\.py, .* 1,000 files"),
     ],
 )
 def test_refusals(spec, message):
-    write({"pkg/a.py": "from . import b", "pkg/b.py": b"x = '\xff'", "pkg/c.py": "def f(): ...", "table.py": ""})
-    write({"big.py": "import table", "many.py": "def f(name): __import__(f'tasks.{name}')"})
-    os.truncate("table.py", 1 << 36)
+    write({"pkg/a.py": "from . import b", "pkg/b.py": b"x = '\xff'", "pkg/c.py": "def f(): ...", "yaml.py": ""})
+    write({"big.py": "from yaml import rows", "many.py": "def f(name): __import__(f'tasks.{name}')"})
+    os.truncate("yaml.py", 1 << 36)
     write({f"tasks/t{number}.py": "" for number in range(1000 * spec.startswith("many"))})
     with pytest.raises(InputError, match=message):
         Code.read([spec]).load(spec)
