@@ -1,0 +1,1 @@
+"""Text-to-SQL against a small SQLite database."""
