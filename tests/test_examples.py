@@ -3,14 +3,18 @@
 import json
 import re
 import runpy
+import shutil
+import sqlite3
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import storage
+import training
+from rollout.code import Code
 from tests import tiny
-from tests.runs import table
+from tests.runs import history, table
 from tests.test_docs import ROOT, commands, on_cluster
 from training.cli import execute
 
@@ -43,7 +47,7 @@ def test_every_file_is_named_by_a_command_or_its_recipe(name):
     assert [file for file in unused if not (recipe.exists() and f'"{file}' in recipe.read_text())] == []
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "text_to_sql"])
 def test_example(name, checkout, model, client, monkeypatch, capsys):
     monkeypatch.chdir(checkout)
     for program, *arguments in commands_of(name):
@@ -55,6 +59,31 @@ def test_example(name, checkout, model, client, monkeypatch, capsys):
             small = [f"model.name={model}", "run.steps=1", "train.prompts_per_step=2", *on_cluster(client)]
             assert (program, execute(arguments + small * (arguments[0] == "train"))) == ("rollbook", 0)
     globals()[f"check_{name}"](capsys.readouterr().out)
+
+
+def test_text_to_sql_trains_on_workers_that_never_see_its_folder(model, client, tmp_path, monkeypatch):
+    shutil.copytree(EXAMPLES / "text_to_sql", tmp_path / "examples/text_to_sql")
+    monkeypatch.chdir(tmp_path)
+    ((_, _, recipe),) = commands_of("text_to_sql")
+    small = [f"model.name={model}", "run.steps=1", "train.prompts_per_step=2", *on_cluster(client)]
+    config = training.load_config(recipe, *small)
+    (reward,) = config.reward.functions
+    job = training.start(config, f"reward.functions={json.dumps([reward, 'length'])}")
+    shutil.rmtree("examples")
+    run = job.wait(show=False)
+    assert [each["same_rows"] for each in training_rows(run).components] == [0] * 16
+    assert run.metrics().applied.all() and run.evals().prompts.tolist() == [18, 18]
+
+    code = Code(history(run).origin.code)
+    score, rows = code.load(reward), code.load(config.data.train[0].path)()
+    assert {score(row["answer"].removeprefix("SELECT") + ";\n``` It", row["answer"])["score"] for row in rows} == {1}
+    endless = " COUNT(*) FROM (WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT i FROM n)"
+    replies = [" 17 * 2", " 35", " pay FROM customers", endless, " zeroblob(1e9)", " '\0'"]
+    answer = "SELECT age FROM customers WHERE name = 'Mia'"
+    assert [score(reply, answer)["score"] for reply in replies] == [1, 0.1, 0, 0, 0, 0]
+    for query in ("DELETE FROM customers", "ATTACH 'new.db' AS new"):
+        with pytest.raises(sqlite3.DatabaseError, match="not authorized"):
+            score.__globals__["run"](query)
 
 
 def load(path):

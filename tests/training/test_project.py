@@ -12,7 +12,7 @@ from rollout.code import Code
 from storage.events import Origin
 from storage.plan import Plan
 from tests.projects import paths, write
-from tests.runs import distance, history, table
+from tests.runs import TASK, distance, history, table
 from training import load_config, project
 from training.cli import execute
 from training.provenance import origin
@@ -104,6 +104,17 @@ def test_looking_at_a_run_runs_none_of_its_code(edited, plain_run, tmp_path, cap
     assert execute(["diff", edited.path, plain_run.path]) == 1
     assert len(table(storage.open_run(edited.path).trajectories())) == 16
     assert "IMPORTED" not in capsys.readouterr().err and "lab" not in sys.modules
+
+
+def test_a_run_of_format_1_is_evaluated_and_rescored_without_its_file(client, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(shutil.copytree(TASK.with_name("format-1"), tmp_path / "copy"))
+    cluster = f"cluster.address={client.scheduler.address}"
+    assert execute(["rescore", "run", "--reward", "task:score", "--out", "rescored", cluster]) == 0
+    assert "train: 0 of 24 rewards moved" in capsys.readouterr().out
+    os.remove("task.py")
+    assert execute(["eval", "run", "--out", "eval", cluster, "eval.workers=1"]) == 0
+    assert f"Running code from {tmp_path}/copy/run:\n  task.py\n" in capsys.readouterr().err
+    assert table(storage.open_run("eval").trajectories()).reward.notna().tolist() == [True] * 4
 
 
 def test_what_is_announced_beside_files(capsys):
