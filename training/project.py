@@ -63,7 +63,8 @@ def changes(old: Origin, new: Origin) -> Iterator[str]:
             yield f"{path} is new to the run."
         elif before[earlier] != after[path]:
             yield f"{path} has changed."
-    yield from (f"{path} is no longer used." for path in before if path not in was.values())
+    kept = {_place(old, path) for path in was.values() if path}
+    yield from (f"{path} is no longer used." for place, path in by_place.items() if place not in kept)
     for name, version in new.packages.items():
         if old.packages.get(name, version) != version:
             yield f"The library {name} was {old.packages[name]} and is now {version}."

@@ -38,8 +38,8 @@ def target_of(spec: str) -> str:
 def _has_form(spec: str) -> bool:
     target, _, name = spec.rpartition(":")
     is_module = all(map(str.isidentifier, target.rpartition("/")[2].split(".")))
-    is_url = target in ("hf", "file") or ":" in target
-    return name.isidentifier() and (target.endswith(".py") or (is_module and not is_url))
+    is_data = target in ("hf", "file") or ":" in target or "*" in target
+    return name.isidentifier() and (target.endswith(".py") or (is_module and not is_data))
 
 
 def user_traceback(error: BaseException) -> str:

@@ -71,6 +71,8 @@ class Collector:
                 self._installed[target] = ".".join(parts).removesuffix(".__init__")
                 return
         self._roots, self._named[target] = [top.parent], file
+        if file.is_symlink():
+            self._roots.append(search.outermost(file.resolve()).parent)
         self._read(file, target)
         # As a script would, it runs without its package's __init__.py, unless an import reaches that.
         self._tops.setdefault(*((top, top.name) if file.name == INIT else (file, file.stem)))

@@ -10,13 +10,13 @@ from itertools import islice
 from pathlib import Path
 
 from rollout.code import search
-from rollout.code.syntax import Source
+from rollout.code.syntax import ANY, Source
 
 MAX_BYTES = 4 << 20
 MAX_FILES = 1000
 _SECRET = re.compile(
     r"^\.|^id_(rsa|dsa|ecdsa|ed25519)|\.(env|pem|key|p12|pfx)(\.|$)"
-    r"|(?<![a-z])(secrets?|credentials?|passwords?|token|api[-_]?keys?)(?![a-z])",
+    r"|^client_secret|(?<![a-z])(secrets?|credentials?|passwords?|token|api[-_]?keys?)(\.|$)",
     re.IGNORECASE,
 )
 
@@ -36,15 +36,17 @@ class DataFiles:
         self._modules, self._room = sources.keys(), MAX_BYTES
         # One module often works out the project's folder for the others.
         anchors = [file for file, source in sources.items() if source.finds_files]
-        shared = [folder for file in anchors for folder in _folders_of(file)]
+        above = {folder: None for file in anchors for folder in _folders_above(file)}
         for file, source in reversed(list(sources.items())) if anchors else ():
-            self._add_named(file, source.paths(), list(dict.fromkeys([file.parent, *shared])))
+            self._add_named(file, source.paths(), list(dict.fromkeys(each.parent for each in [file, *anchors])), above)
 
-    def _add_named(self, file: Path, patterns: list[str], bases: list[Path]) -> None:
+    def _add_named(self, file: Path, patterns: list[str], near: list[Path], above: Iterable[Path]) -> None:
         """A folder that is named is searched too. It is taken whole if nothing inside it is named."""
-        folders, matched = list[Path](), set[Path]()
+        folders, matched, far = list[Path](), set[Path](), [folder for folder in above if folder not in near]
+        bases = near + far
         for base in bases:
-            for pattern in patterns:
+            # Far from the code, `*.json` would match files that have nothing to do with it.
+            for pattern in (each for each in patterns if not (base in far and each.startswith(ANY))):
                 found = [path for path in islice(_matches(base, pattern), MAX_FILES + 1) if path != file]
                 matched.update(found)
                 self._add(file, [path for path in found if path.is_file()], base / pattern)
@@ -64,7 +66,7 @@ class DataFiles:
             self.left_out[label] = f"past the limit of {MAX_BYTES >> 20} MiB or {MAX_FILES:,} files"
             return
         for path in fresh:
-            self._read(path, any(map(may_be_secret, (path, path.resolve(), path.parent))))
+            self._read(path, may_be_secret(path) or may_be_secret(path.resolve()))
         self.named_by[file].update(path for path in paths if path in self.texts or path in self._modules)
 
     def _read(self, path: Path, is_secret: bool) -> None:
@@ -83,26 +85,30 @@ class DataFiles:
         self.encodings[path] = "utf-8" if is_text else "base64"
 
 
-def _folders_of(file: Path) -> Iterable[Path]:
-    """From the folder of `file` up to that of its project, or else to the one that holds its package."""
+def _folders_above(file: Path) -> Iterable[Path]:
+    """From above the folder of `file` up to that of its project, or else to the one that holds its package."""
     package = search.outermost(file)
     project = [*search.project_folders(file)[:1], Path.cwd()]
     top = next((folder for folder in project if folder in search.folders_above(package)), package.parent)
-    return file.parents[: file.parents.index(top) + 1]
+    return file.parents[1 : file.parents.index(top) + 1]
 
 
 def _matches(base: Path, pattern: str) -> Iterator[Path]:
     if os.path.isabs(pattern):
         return
-    for match in sorted(islice(glob.iglob(pattern, root_dir=base, recursive=True), MAX_FILES + 1)):
-        path = Path(os.path.abspath(base / match))
+    start, is_recursive, rest = pattern.partition("**")
+    if is_recursive:
+        found: Iterable[Path] = (path for path in _files_below(base / start) if path.match(rest.lstrip("/") or ANY))
+    else:
+        found = (base / match for match in sorted(islice(glob.iglob(pattern, root_dir=base), MAX_FILES + 1)))
+    for path in (Path(os.path.abspath(each)) for each in found):
         between = [each for each in (path, *path.parents) if not base.is_relative_to(each)]
         if not any(search.is_foreign(each) or (each.is_dir() and may_be_secret(each)) for each in between):
             yield path
 
 
 def _files_below(folder: Path) -> Iterator[Path]:
-    for parent, folders, files in os.walk(folder):
+    for parent, folders, files in islice(os.walk(folder), 10 * MAX_FILES):
         inner = (Path(parent, name) for name in sorted(folders))
         folders[:] = [path.name for path in inner if not (search.is_foreign(path) or may_be_secret(path))]
         yield from (Path(parent, name) for name in sorted(files) if name[0] != "." and Path(parent, name).is_file())

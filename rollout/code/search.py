@@ -25,8 +25,8 @@ def module_in(folder: Path, name: str) -> Path | None:
 
 def file_of(module: Path) -> Path | None:
     """A namespace package has none."""
-    file = module / INIT if module.is_dir() else module
-    return file if file.is_file() else None
+    file = module / INIT if os.path.isdir(module) else module
+    return file if os.path.isfile(file) else None
 
 
 def outermost(module: Path) -> Path:

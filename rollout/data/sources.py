@@ -11,7 +11,7 @@ from typing import Any
 import fsspec
 from fsspec.utils import infer_compression
 
-from rollout.code import Code, is_code, user_traceback
+from rollout.code import Code, is_code, target_of, user_traceback
 from rollout.data.config import Source
 from rollout.data.formats import BadRow, IsHeader, Rows, read_csv, read_json, read_parquet
 from storage.errors import InputError
@@ -84,6 +84,9 @@ def default_names(sources: list[Source]) -> list[str]:
 
 def _plain_path(source: Source) -> PurePosixPath:
     """The path without protocol, credentials, query, compression or wildcards."""
+    if is_code(source.path) and not target_of(source.path).endswith(".py"):
+        # A module's data set has the name that its file's would.
+        return PurePosixPath(target_of(source.path).replace(".", "/") + ".py" + source.path[source.path.rindex(":") :])
     path = PurePosixPath(re.sub(r"^\w+://([^/]*@)?|^hf:|\?\w+=.*", "", source.path))
     while re.search(r"[*?]", str(path)):
         path = path.parent

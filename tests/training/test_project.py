@@ -66,6 +66,7 @@ def edited(start, tmp_path_factory):
 def test_the_project_reaches_the_workers_and_an_edit_is_recorded_and_announced(edited):
     rows, (first, second) = table(edited.trajectories()), history(edited).starts
     assert (rows.reward // 1).tolist() == [103] * 8 + [-144] * 8
+    assert set(rows.dataset) == {"data"}
     assert paths(first.code) == paths(second.code) == set(FILES)
     assert sorted(project.changes(first, second)) == ["lab/bonus.txt has changed.", "lab/weight.py has changed."]
     plans = [Plan.read(history(edited).folder, planned.plan).code for planned in history(edited).plans.values()]
@@ -146,7 +147,10 @@ def test_changes_of_files_and_libraries(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write({"my.py": "import yaml, a", "a.py": "import b", "b.py": "", "c.py": ""})
     old = origin({}, Code.read(["my.py:f"]))
-    assert list(project.changes(Origin(code={f"{tmp_path}/my.py": "import yaml, a"}), old)) == [
+    spelled = Origin(
+        code=dict.fromkeys([f"{tmp_path}/my.py", "./my.py"], "import yaml, a"), working_directory=os.getcwd()
+    )
+    assert list(project.changes(spelled, old)) == [
         "a.py is new to the run.",
         "b.py is new to the run.",
     ]

@@ -19,7 +19,7 @@ def test_what_names_code():
     write({"data:v2": ""})
     assert all(map(is_code, ["a.py:f", "my dir/a-b.py:f", "pkg.reward:f", "a:f", "hf.a:f", "/my project/pkg.a:f"]))
     others = ["hf:name", "hf:owner/name", "s3://bucket/a:b", "s3://a", "data:v2", "a:b.jsonl", "a.py", "math", ":f", ""]
-    assert not any(map(is_code, others))
+    assert not any(map(is_code, [*others, "shards/*/part:a"]))
 
 
 def test_only_what_is_imported_is_read_and_none_of_it_is_run():
@@ -71,6 +71,13 @@ def test_a_folder_that_the_code_puts_on_the_path():
     assert sent("deep/rewards/my.py:f").load("deep/rewards/my.py:f")() == 1
 
 
+def test_a_link_and_files_as_other_editors_save_them():
+    files = {"my.py": b"\xef\xbb\xbffrom a import N\r\ndef f(): return N\r\n", "a.py": b"# coding: latin-1\nN = '\xe9'"}
+    write(files, "real")
+    os.symlink("real/my.py", "link.py")
+    assert sent("link.py:f").load("link.py:f")() == "\xe9"
+
+
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
@@ -104,6 +111,7 @@ OPENS = [
     "open(f'{HERE}/tables/{name}.bin', 'rb').read()",
     "(HERE / 'tables' / f'{name}.bin').read_bytes()",
     "next((HERE / 'tables').iterdir()).read_bytes()",
+    "next(HERE.rglob('a.*in')).read_bytes()",
     "next(HERE.glob('*.db')).read_bytes()",
     "(HERE.parents[1] / 'assets' / 'b.bin').read_bytes()",
     "(HERE / '../../assets/b.bin').read_bytes()",

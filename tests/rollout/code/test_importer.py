@@ -182,6 +182,14 @@ def test_a_notebooks_own_import_is_neither_used_nor_disturbed(monkeypatch):
     del sys.modules["kernel.b"], sys.modules["kernel"]
 
 
+def test_a_notebook_reloads_a_module_that_a_run_has_loaded(monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    write({"my.py": DB})
+    Code.read(["my.py:run"]).load("my.py:run")
+    write({"my.py": "def run(): return 8"})
+    assert importlib.import_module("my").run() == 7 and importlib.reload(sys.modules["my"]).run() == 8
+
+
 def test_a_process_that_the_project_spawns_finds_its_modules():
     source = """
         import multiprocessing
