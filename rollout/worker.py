@@ -19,7 +19,6 @@ from rollout.rewards.config import RewardConfig
 from rollout.rewards.scorer import Scorer
 from rollout.rows import PlayedEpisode, sample_of, to_rows
 from rollout.seeds import seed_globals
-from rollout.text import ERROR_LENGTH as ERROR_LENGTH
 from storage import tables
 from storage.dumps import recorder
 from storage.errors import InputError

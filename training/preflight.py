@@ -131,7 +131,7 @@ def _check_some_fit(inputs: Inputs, key: str, prompts: Prompts) -> None:
     if len(refusals) == len(spread):
         raise refusals[0]
     raise InputError(
-        f"every prompt of {key} is too long: one has {inputs.episodes.prompt_tokens(overlong)} tokens, "
+        f"every prompt of {key} is too long: one has at least {inputs.episodes.prompt_tokens(overlong)} tokens, "
         f"data.max_prompt_tokens is {inputs.config.data.max_prompt_tokens} "
         f"and the context is {inputs.chat.context_length}"
     )

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from dataflow.admission import Admission
 from rollout.data.prompts import Prompts
 from rollout.records import Sampling
-from rollout.worker import ERROR_LENGTH, Batch, Draw, WrittenBatch
+from rollout.text import ERROR_LENGTH, clipped
+from rollout.worker import Batch, Draw, WrittenBatch
 from storage import tables
 from storage.errors import InputError
 from storage.events import Generated, Incident, Missing, Part
@@ -167,7 +168,7 @@ class Feed:
         try:
             return await self._generators.generate(batch, exclusive=not self._staleness)
         except WorkError as error:
-            return _failed(batch, str(error))
+            return _failed(batch, clipped(str(error), ERROR_LENGTH))
 
     def _batch(self, share: Sequence[_Admitted]) -> Batch:
         rollout, run_id = self._config.rollout, self._writer.record.run_id
@@ -247,6 +248,6 @@ def _failed(batch: Batch, error: str) -> WrittenBatch:
     """`batch` as if each of its episodes had ended with `error`."""
     table, positions = tables.TRAJECTORIES.empty_table(), [draw.position for draw in batch.draws]
     file = tables.write(batch.folder, tables.new_path("trajectories/train", batch.version), table)
-    lost = [Missing(draw.position, draw.prompt.id, draw.prompt.dataset, error[-ERROR_LENGTH:]) for draw in batch.draws]
+    lost = [Missing(draw.position, draw.prompt.id, draw.prompt.dataset, error) for draw in batch.draws]
     part = Part(file=file, rows=0, positions=positions, missing=lost * batch.group_size)
     return WrittenBatch(part, summarise(part, table, batch.prefix))
