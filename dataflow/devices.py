@@ -1,9 +1,10 @@
 """Which GPUs a process may use, found without starting CUDA."""
 
 import os
+import re
 import subprocess
 import sys
-from itertools import takewhile
+from collections.abc import Sequence
 
 VARIABLE = "CUDA_VISIBLE_DEVICES"
 _hidden: tuple[str, ...] | None = None
@@ -13,16 +14,47 @@ def visible_gpus() -> tuple[str, ...]:
     """This process's GPUs, as CUDA_VISIBLE_DEVICES would name them: by index or UUID."""
     if _hidden is not None:
         return _hidden
-    try:
-        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
-        present = subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout.split()
-    except (OSError, subprocess.SubprocessError):
-        return ()
-    if VARIABLE not in os.environ:
+    present = _present()
+    if not present or VARIABLE not in os.environ:
         return tuple(present)
-    # CUDA, too, stops reading at the first entry that names no device, such as -1 or Slurm's NoDevFiles.
-    names = (name.strip() for name in os.environ[VARIABLE].split(","))
-    return tuple(takewhile(lambda n: n.startswith(("GPU-", "MIG-")) or (n.isdigit() and int(n) < len(present)), names))
+    visible: dict[str, str] = {}
+    for name in map(str.strip, os.environ[VARIABLE].split(",")):
+        # CUDA, too, stops reading at the first entry that names no device, such as -1 or Slurm's NoDevFiles.
+        if not (name.startswith(("GPU-", "MIG-")) or (name.isdecimal() and int(name) < len(present))):
+            break
+        visible.setdefault(_uuid(name, present), name)
+    return tuple(visible.values())
+
+
+def uuids(gpus: Sequence[str]) -> tuple[str, ...]:
+    """The UUIDs of this process's `gpus`. An index counts only what one job or container sees, so it may repeat."""
+    present = _present() if gpus else {}
+    return tuple(_uuid(name, present) for name in gpus) if present else ()
+
+
+def _present() -> dict[str, list[str]]:
+    """The UUID of each GPU that this process may open, with those of its MIG instances."""
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return {}
+    present: dict[str, list[str]] = {}
+    instances: list[str] = []
+    for uuid in re.findall(r"\b(?:GPU|MIG)-[\w/-]+", listing):
+        if uuid.startswith("GPU-"):
+            instances = present[uuid] = []
+        else:
+            instances.append(uuid)
+    return present
+
+
+def _uuid(name: str, present: dict[str, list[str]]) -> str:
+    """CUDA takes the start of a UUID for all of it, and a GPU that MIG has divided for its first instance."""
+    if name.isdecimal():
+        name = list(present)[int(name)]
+    known = [uuid for gpu, instances in present.items() for uuid in (gpu, *instances)]
+    uuid = next((uuid for uuid in known if uuid.startswith(name)), name)
+    return (present.get(uuid) or [uuid])[0]
 
 
 def hide_gpus() -> None:

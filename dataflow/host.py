@@ -112,7 +112,14 @@ def _tidy(worker: Worker) -> None:
 async def describe(dask_worker: Worker) -> dict[str, Any]:
     owners = {member.owner for member in list(_members.values()) if member.worker is dask_worker}
     gpus = await asyncio.to_thread(devices.visible_gpus)
-    return {"host": socket.gethostname(), "pid": os.getpid(), "cores": CPU_COUNT, "gpus": gpus, "owners": owners}
+    return {
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "cores": CPU_COUNT,
+        "gpus": gpus,
+        "uuids": await asyncio.to_thread(devices.uuids, gpus),
+        "owners": owners,
+    }
 
 
 def create(key: str, owner: str, session: str, gpus: tuple[str, ...], payload: bytes) -> bytes | None:

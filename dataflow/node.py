@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from distributed.comm import Comm, get_address_host, unparse_host_port
 
+from dataflow import devices
 from dataflow.cluster import reach
 from dataflow.errors import ClusterError
 from dataflow.placement import Spec, worker_name
@@ -26,6 +27,7 @@ def choose_gpus(given: str | None, visible: Sequence[str]) -> list[str]:
     if given is None or given.strip().lower() == "cpu":
         return list(visible) if given is None else []
     known = {gpu: gpu for gpu in visible if not gpu.isdigit()} | {str(n): gpu for n, gpu in enumerate(visible)}
+    known |= zip(devices.uuids(visible), visible, strict=False)
     chosen = [known.get(name.strip(), "") for name in given.split(",")]
     if not all(chosen) or len(set(chosen)) < len(chosen):
         choices = f"cpu, or different numbers from 0 to {len(visible) - 1}" if visible else "cpu"

@@ -51,6 +51,16 @@ class Worker(Spec):
     host: str = ""
     pid: int = 0
     cores: int = 1
+    uuids: tuple[str, ...] = ()
+    """Those of `gpus`, which are only this worker's own names for them."""
+
+    @property
+    def gpu_ids(self) -> tuple[str, ...]:
+        """Equal for two workers exactly where they have the same GPU. A worker that is only planned has no UUIDs."""
+        return self.uuids or tuple(f"{self.host}/{gpu}" for gpu in self.gpus)
+
+    def shares_gpu(self, other: "Worker") -> bool:
+        return not set(self.gpu_ids).isdisjoint(other.gpu_ids)
 
     def may(self, role: str) -> bool:
         return not self.roles or role in self.roles
@@ -125,7 +135,7 @@ class Layout:
 
 
 def _devices(workers: Sequence[Worker]) -> str:
-    gpus = [f"{w.host} GPU {'+'.join(gpu[:12] for gpu in w.gpus)}" for w in workers if w.gpus]
+    gpus = [f"{w.host} GPU {'+'.join(gpu[:12] for gpu in w.uuids or w.gpus)}" for w in workers if w.gpus]
     names = dict.fromkeys(gpus + [f"{w.host} CPU" for w in workers if not w.gpus])
     if len(names) <= 4:
         return ", ".join(names)
@@ -190,8 +200,10 @@ def claim_gpus(worker: Worker, wanted: int, others: Sequence[Worker]) -> Worker:
     """Narrow a worker that sees more GPUs than it was annotated with to some that `others` have not claimed."""
     if len(worker.gpus) <= max(wanted, 1):
         return worker
-    taken = {gpu for other in others if other.host == worker.host for gpu in other.gpus}
-    return replace(worker, gpus=tuple(gpu for gpu in worker.gpus if gpu not in taken)[: max(wanted, 1)])
+    taken = {gpu for other in others for gpu in other.gpu_ids}
+    free = [index for index, gpu in enumerate(worker.gpu_ids) if gpu not in taken][: max(wanted, 1)]
+    uuids = tuple(worker.uuids[index] for index in free) if worker.uuids else ()
+    return replace(worker, gpus=tuple(worker.gpus[index] for index in free), uuids=uuids)
 
 
 def usable(workers: Sequence[Worker]) -> list[Worker]:
@@ -203,7 +215,7 @@ def trainer_order(workers: Sequence[Worker], count: int) -> list[Worker]:
     """Candidates for trainer ranks, best first: annotated ones, then as few machines as will hold `count`."""
     # torch.distributed allows one rank in a process, and NCCL one on a GPU.
     able = list(
-        {(w.host, w.gpus or w.pid): w for w in reversed(workers) if w.may(TRAINER) and len(w.gpus) <= 1}.values()
+        {w.gpu_ids or (w.host, w.pid): w for w in reversed(workers) if w.may(TRAINER) and len(w.gpus) <= 1}.values()
     )[::-1]
     sizes = Counter(worker.host for worker in able)
     return sorted(able, key=lambda w: (not w.roles, w.may(GENERATOR), -min(sizes[w.host], count), w.host))
@@ -237,7 +249,7 @@ def assign_roles(needs: Needs, found: Sequence[Worker]) -> Layout:
         listed = "; ".join(f"{count} with {kind}" for kind, count in kinds.items())
         raise ClusterError(f"asked for {needs}, and found {len(found)} free worker(s){listed and ': '}{listed}")
     layout = Layout({role: roles[role] for role in ROLES})
-    devices = {(worker.host, worker.gpus) for role in MAIN_ROLES for worker in roles[role]}
+    devices = {worker.gpu_ids or worker.host for role in MAIN_ROLES for worker in roles[role]}
     apart = len(devices) > 1 and not layout.shared
     return replace(layout, overlap=apart if needs.overlap is None else needs.overlap)
 

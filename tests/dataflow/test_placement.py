@@ -1,8 +1,5 @@
-import os
-
 import pytest
 
-from dataflow import devices
 from dataflow.errors import ClusterError
 from dataflow.placement import ROLES, Needs, Role, Worker, assign_roles, claim_gpus, local_specs
 
@@ -103,31 +100,18 @@ def test_workers_that_see_every_gpu_claim_different_ones():
     assert [worker.gpus for worker in claimed] == [("0",), ("1",), ()]
 
 
-@pytest.mark.parametrize(
-    ("variable", "expected"),
-    [
-        (None, ("GPU-a", "GPU-b")),
-        ("1, 0", ("1", "0")),
-        ("GPU-b", ("GPU-b",)),
-        ("", ()),
-        ("0,-1,1", ("0",)),
-        ("NoDevFiles", ()),
-    ],
-)
-def test_gpus_are_found_within_cuda_visible_devices(variable, expected, tmp_path, monkeypatch):
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho GPU-a; echo GPU-b\n")
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    monkeypatch.setattr(devices, "_hidden", None)
-    monkeypatch.delenv(devices.VARIABLE, False) if variable is None else monkeypatch.setenv(devices.VARIABLE, variable)
-    assert devices.visible_gpus() == expected
+def test_gpus_are_told_apart_by_uuid_and_not_by_name_or_host():
+    jobs = [Worker(f"job{n}", (), ("0",), f"job{n}", "node", n, uuids=(f"GPU-{n}",)) for n in range(8)]
+    layout = assign_roles(asking(), jobs)
+    assert sizes(layout) == (4, 4, 0, False, True)
+    assert "4 trainers on node GPU GPU-0, node GPU GPU-1, " in str(layout)
+    assert not jobs[0].shares_gpu(jobs[1])
 
-
-def test_a_worker_in_which_cuda_started_too_early_says_so(monkeypatch):
-    import torch
-
-    monkeypatch.setattr(devices, "_hidden", ("0", "1"))
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    devices.isolate(("0",))
-    with pytest.raises(RuntimeError, match="CUDA started in this worker before it was given GPU 1"):
-        devices.isolate(("1",))
+    one, other = (Worker(host, (), (name,), host, host, uuids=("GPU-a",)) for host, name in (("x", "0"), ("y", "3")))
+    assert one.shares_gpu(other)
+    assert not assign_roles(asking(), [one, other]).overlap
+    with pytest.raises(ClusterError, match="2 trainer rank"):
+        assign_roles(asking(trainers=2), [one, other])
+    both = Worker("z", gpus=("0", "1"), host="z", uuids=("GPU-a", "GPU-b"))
+    assert claim_gpus(both, 1, [one]) == Worker("z", gpus=("1",), host="z", uuids=("GPU-b",))
+    assert claim_gpus(both, 1, jobs).gpus == ("0",)

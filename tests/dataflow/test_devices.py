@@ -1,0 +1,58 @@
+"""Finding GPUs, with a stand-in for nvidia-smi."""
+
+import os
+
+import pytest
+
+from dataflow import devices
+from dataflow.node import choose_gpus
+
+LISTING = """\
+GPU 0: NVIDIA H100 80GB HBM3 (UUID: GPU-aa-11)
+GPU 1: NVIDIA H100 80GB HBM3 (UUID: GPU-bb-22)
+GPU 2: NVIDIA A100-SXM4-40GB (UUID: GPU-cc-33)
+  MIG 2g.10gb     Device  0: (UUID: MIG-dd-44)
+  MIG 1g.5gb      Device  1: (UUID: MIG-ee-55)
+"""
+
+
+@pytest.fixture
+def three_gpus(tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n[ \"$*\" = -L ] && printf %s '{LISTING}'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+
+
+@pytest.mark.parametrize(
+    ("variable", "names", "uuids"),
+    [
+        (None, "GPU-aa-11 GPU-bb-22 GPU-cc-33", "GPU-aa-11 GPU-bb-22 MIG-dd-44"),
+        ("1, 0", "1 0", "GPU-bb-22 GPU-aa-11"),
+        ("GPU-bb-22", "GPU-bb-22", "GPU-bb-22"),
+        ("GPU-b,1,0", "GPU-b 0", "GPU-bb-22 GPU-aa-11"),
+        ("MIG-ee-55,2", "MIG-ee-55 2", "MIG-ee-55 MIG-dd-44"),
+        ("MIG-GPU-cc-33/1/0", "MIG-GPU-cc-33/1/0", "MIG-GPU-cc-33/1/0"),
+        ("", "", ""),
+        ("0,-1,1", "0", "GPU-aa-11"),
+        ("0,3,1", "0", "GPU-aa-11"),
+        ("NoDevFiles", "", ""),
+    ],
+)
+def test_gpus_are_found_within_cuda_visible_devices(three_gpus, monkeypatch, variable, names, uuids):
+    monkeypatch.delenv(devices.VARIABLE, False) if variable is None else monkeypatch.setenv(devices.VARIABLE, variable)
+    assert devices.visible_gpus() == tuple(names.split())
+    assert devices.uuids(names.split()) == tuple(uuids.split())
+
+
+def test_a_gpu_that_is_visible_by_index_is_chosen_by_uuid(three_gpus):
+    assert choose_gpus("GPU-aa-11,0", ["1", "0"]) == ["0", "1"]
+
+
+def test_a_worker_in_which_cuda_started_too_early_says_so(monkeypatch):
+    import torch
+
+    monkeypatch.setattr(devices, "_hidden", ("0", "1"))
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    devices.isolate(("0",))
+    with pytest.raises(RuntimeError, match="CUDA started in this worker before it was given GPU 1"):
+        devices.isolate(("1",))
