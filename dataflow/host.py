@@ -19,6 +19,7 @@ from distributed import Worker, get_worker, secede
 
 from dataflow import devices
 from dataflow.collector import Freezer
+from dataflow.environment import thread_limit
 
 LEASE_SECONDS = 0.5
 freezer = Freezer()
@@ -116,6 +117,7 @@ async def describe(dask_worker: Worker) -> dict[str, Any]:
         "host": socket.gethostname(),
         "pid": os.getpid(),
         "cores": CPU_COUNT,
+        "thread_limit": None if dask_worker.nanny else thread_limit(),
         "gpus": gpus,
         "uuids": await asyncio.to_thread(devices.uuids, gpus),
         "owners": owners,

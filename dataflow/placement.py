@@ -53,6 +53,7 @@ class Worker(Spec):
     cores: int = 1
     uuids: tuple[str, ...] = ()
     """Those of `gpus`, which are only this worker's own names for them."""
+    thread_limit: int | None = None
 
     @property
     def gpu_ids(self) -> tuple[str, ...]:
@@ -118,10 +119,11 @@ class Layout:
         return self.takes_turns(GENERATOR)
 
     def threads(self, role: str, worker: Worker) -> int:
-        """The cores of the worker's machine, divided among those that work there at the same time."""
+        """The cores of the worker's machine, divided among those that work there at the same time, up to its limit."""
         together = list(self.roles) if self.overlap else [role]
         busy = sum(other.host == worker.host for name in together for other in self.roles[name])
-        return max(1, worker.cores // max(1, busy))
+        share = max(1, worker.cores // max(1, busy))
+        return min(share, worker.thread_limit or share)
 
     def __str__(self) -> str:
         parts = [

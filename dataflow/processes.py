@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 
 from dataflow import devices
+from dataflow.environment import users_environment
 from dataflow.guarded import GuardedProcess
 from dataflow.placement import Spec
 
@@ -126,7 +127,7 @@ def _discard(process: GuardedProcess) -> None:
 def _surroundings(spec: Spec) -> tuple[dict[str, str], str]:
     path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     defaults = _ENVIRONMENT | ({} if spec.gpus else ON_A_CPU)
-    return defaults | os.environ | {"PYTHONPATH": path, devices.VARIABLE: ",".join(spec.gpus)}, os.getcwd()
+    return defaults | users_environment() | {"PYTHONPATH": path, devices.VARIABLE: ",".join(spec.gpus)}, os.getcwd()
 
 
 def _launch(spec: Spec, modules: Sequence[str] = ()) -> GuardedProcess:
