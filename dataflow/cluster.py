@@ -6,6 +6,8 @@ import logging
 import os
 import pickle
 import secrets
+import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Callable, Coroutine, Sequence
@@ -250,16 +252,20 @@ class Cluster:
 
 def start_scheduler(ip: str, dashboard: str | None, **settings: Any) -> LocalCluster:
     """A scheduler in this process. It gives no worker up for being silent, which is for `Cluster` to decide."""
-    with warnings.catch_warnings(), collecting_rarely():
+    # Dask makes a scratch folder and puts it on sys.path, for uploads. Ours takes none, so both are undone at once.
+    with warnings.catch_warnings(), collecting_rarely(), tempfile.TemporaryDirectory(prefix="rollbook-") as scratch:
+        settings |= {"local_directory": scratch, "needs_workdir": False}
         # A dashboard port that is taken is replaced by a free one, and the link is printed anyway.
         warnings.filterwarnings("ignore", "Port .* is already in use")
-        return LocalCluster(
+        cluster = LocalCluster(
             n_workers=0,
             host=ip,
             dashboard_address=dashboard or "127.0.0.1:0",
             scheduler_kwargs={"dashboard": dashboard is not None, "worker_ttl": "1000 days", **settings},
             silence_logs=logging.CRITICAL,
         )
+        sys.path.remove(cluster.scheduler.local_directory)
+        return cluster
 
 
 async def reach(address: str, role: str, timeout: float) -> Comm:

@@ -28,7 +28,7 @@ class GuardedProcess(subprocess.Popen[Any]):
     """
 
     def __init__(self, command: Sequence[str], *, grace: float = 0, scratch: str = "", **options: Any) -> None:
-        self._scratch, self._killing = scratch, threading.Lock()
+        self.scratch, self._killing = scratch, threading.Lock()
         # The guard comes first, so the child is never without one.
         self._guard = subprocess.Popen(
             ["/bin/sh", "-c", _GUARD, "rollbook-guard", f"{grace:g}", scratch],
@@ -55,8 +55,8 @@ class GuardedProcess(subprocess.Popen[Any]):
         """Kill the group, wait for the child, remove `scratch`, and return the child's exit status."""
         self.kill()
         status = self.wait()
-        if self._scratch:
-            shutil.rmtree(self._scratch, ignore_errors=True)
+        if self.scratch:
+            shutil.rmtree(self.scratch, ignore_errors=True)
         return status
 
     def _kill_group(self) -> None:

@@ -4,7 +4,6 @@ import asyncio
 import secrets
 import socket
 import sys
-import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -66,16 +65,14 @@ async def serve(address: str, specs: Sequence[Spec], timeout: float) -> str | No
 
     # Workers listen only on the address by which this machine reached the scheduler.
     ip = unparse_host_port(get_address_host(comm.local_address))
-    with tempfile.TemporaryDirectory(prefix="rollbook-") as scratch:
-        settings = {"scheduler_ip": address, "host": ip, "death_timeout": timeout, "local_directory": scratch}
-        processes = Processes(specs, settings, restart)
-        print("\n".join(f"Starting {spec.name} on {ip}" for spec in specs), flush=True)
-        try:
-            ends = [asyncio.create_task(failures.get()), asyncio.create_task(_closed(comm))]
-            return await next(asyncio.as_completed(ends))
-        finally:
-            processes.close()
-            comm.abort()
+    processes = Processes(specs, {"scheduler_ip": address, "host": ip, "death_timeout": timeout}, restart)
+    print("\n".join(f"Starting {spec.name} on {ip}" for spec in specs), flush=True)
+    try:
+        ends = [asyncio.create_task(failures.get()), asyncio.create_task(_closed(comm))]
+        return await next(asyncio.as_completed(ends))
+    finally:
+        processes.close()
+        comm.abort()
 
 
 async def _closed(comm: Comm) -> None:

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -81,8 +82,9 @@ class Processes:
     def _start(self, spec: Spec) -> GuardedProcess:
         process = self._waiting.pop(spec, None) or _launch(spec)
         assert process.stdin
+        own = {"name": spec.name, "resources": spec.resources, "local_directory": process.scratch}
         with suppress(OSError), process.stdin:
-            print(json.dumps(self._settings | {"name": spec.name, "resources": spec.resources}), file=process.stdin)
+            print(json.dumps(self._settings | own), file=process.stdin)
         return process
 
 
@@ -134,6 +136,7 @@ def _launch(spec: Spec, modules: Sequence[str] = ()) -> GuardedProcess:
     environment, _ = _surroundings(spec)
     return GuardedProcess(
         [sys.executable, "-P", "-m", "dataflow.worker", *modules, spec.name],
+        scratch=tempfile.mkdtemp(prefix="rollbook-"),
         env=environment,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
