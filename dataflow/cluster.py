@@ -66,6 +66,7 @@ class Cluster:
         self._present: dict[str, dict[str, Any]] = {}
         self._known: dict[str, Worker] = {}
         self._fates: dict[str, asyncio.Future[str]] = {}
+        self._holds: dict[str, Any] = {}
         self._scheduler_lost = False
         # Released a few together, or at the next poll: one by one, each release would hold up the call that follows it.
         self._answered: list[Any] = []
@@ -136,6 +137,7 @@ class Cluster:
         """Run one of `host`'s functions on `worker`. With a list to `keep` it in, `name` is the task's whole key."""
         fate = self._fate(worker.address)
         if not fate.done():
+            self._hold(worker.address)
             key = f"{name}-{secrets.token_hex(8)}" if keep is None else name
             future = self.client.submit(*call, key=key, workers=[worker.address], pure=False)
             if keep is not None:
@@ -162,6 +164,12 @@ class Cluster:
             raise SchedulerLostError(fate.result())
         raise WorkerLostError(role, rank, str(worker), fate.result())
 
+    def _hold(self, address: str) -> None:
+        """A borrowed worker is held from its first task until it is lost or this client closes."""
+        if not self.processes and address not in self._holds:
+            key = f"hold-{secrets.token_hex(8)}"
+            self._holds[address] = self.client.submit(partial(host.hold, key), key=key, workers=[address], pure=False)
+
     async def _result(self, future: Any) -> bytes | None:
         # Cancelled while it waits, `gather` leaves a task behind that later logs a traceback.
         await self.client.futures[future.key].wait()
@@ -179,6 +187,7 @@ class Cluster:
     def _lose(self, address: str, reason: str) -> None:
         self._present.pop(address, None)
         self._known.pop(address, None)
+        self._holds.pop(address, None)
         if fate := self._fates.pop(address, None):
             fate.set_result(reason)
 

@@ -8,6 +8,7 @@ import os
 import pickle
 import socket
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,6 +17,7 @@ from typing import Any
 import cloudpickle
 from dask.system import CPU_COUNT
 from distributed import Worker, get_worker, secede
+from distributed.worker import WORKER_ANY_RUNNING
 
 from dataflow import devices
 from dataflow.collector import Freezer
@@ -122,6 +124,21 @@ async def describe(dask_worker: Worker) -> dict[str, Any]:
         "uuids": await asyncio.to_thread(devices.uuids, gpus),
         "owners": owners,
     }
+
+
+def hold(key: str) -> None:
+    """Keep a borrowed worker alive for as long as the task `key`, which runs this, is wanted.
+
+    Between calls a worker looks idle, whatever it holds. An adaptive cluster spares one that has a long-running task.
+    """
+    worker = get_worker()
+    if worker.nanny:
+        # Jupyter interrupts a cell by signalling the kernel's process group. The worker still ends with its nanny.
+        with suppress(PermissionError):
+            os.setpgid(0, 0)
+    secede()
+    while worker.status in WORKER_ANY_RUNNING and (task := worker.state.tasks.get(key)) and task.state != "cancelled":
+        time.sleep(LEASE_SECONDS)
 
 
 def create(key: str, owner: str, session: str, gpus: tuple[str, ...], payload: bytes) -> bytes | None:
