@@ -4,17 +4,18 @@ dask-jobqueue submits a job for each worker from a scheduler that is already run
 are inside the job, so that nothing stays on the login node and a requeued job brings all of it back.
 """
 
-import re
 import shlex
-import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dataflow.errors import ClusterError
 from dataflow.placement import GENERATOR, TRAINER, Needs, Worker, assign_roles, local_specs
+from dataflow.sbatch import directive
 
 KEYS, SCHEDULER = "dask.yaml", "scheduler.json"
 START_SECONDS = 300
+SIGNALLED = "Ending the workers on a signal"
+"""What the worker command prints, and the script looks for."""
 
 _SCRIPT = """\
 #!/usr/bin/env bash
@@ -29,17 +30,31 @@ private=$home/launch/$SLURM_JOB_ID
 rm -rf "$private"
 host={host}
 
+job() {{ SLURM_TIME_FORMAT=standard scontrol show job "$SLURM_JOB_ID"; }}
+running() {{ [[ $(job) == *JobState=RUNNING* ]]; }}
+preempted() {{ [[ $(job) == *JobState=RUNNING*PreemptTime=[0-9]* ]]; }}
+
+# Preemption with a grace time signals only the workers. It is passed on as soon as the first of them says so.
 workers() {{
     until [[ -s $private/{scheduler} ]]; do sleep 0.2; done
     srun --relative="$1" --nodes="$2" --ntasks="$2" --overlap --cpu-bind=none --export=ALL \\
         --no-kill --kill-on-bad-exit=0 --wait=0 {container}env DASK_CONFIG="$private/{keys}" \\
-        {worker} "$private/{scheduler}" --timeout {seconds} "${{@:3}}"
+        {worker} "$private/{scheduler}" --timeout {seconds} "${{@:3}}" |
+        {{ sed -u '/{signalled}/q'; if preempted; then kill $$; fi; cat; }}
 }}
 {pools}
 
-# The driver holds the scheduler. In this shell's place, it gets Slurm's signals and gives the job its exit status.
-exec {container}{driver} "$private" "$host" \\
-    {arguments}
+# The driver holds the scheduler, and gives the job its exit status.
+{container}{driver} "$private" "$host" \\
+    {arguments} &
+driver=$!
+# A second signal would cut its stop short, and when Slurm ends a job it signals the driver itself.
+trap 'trap "" INT TERM; if running; then kill $driver || true; fi' INT TERM
+status=0
+# A signal ends the first wait early.
+wait $driver || wait $driver || status=$?
+if ((status)) && preempted; then scontrol requeue "$SLURM_JOB_ID" || true; fi
+exit $status
 """
 
 
@@ -100,7 +115,7 @@ def script(
     """`driver` is run with a private folder, the scheduler's host and `arguments`. Logs and keys go under `home`."""
     alone = all(pool.nodes.stop == 1 for pool in pools)
     return _SCRIPT.format(
-        directives="\n".join(map(_directive, [*options, "--output=/dev/null"])),
+        directives="\n".join(map(directive, [*options, "--output=/dev/null"])),
         home=_quote(home),
         cwd=_quote(cwd),
         host="127.0.0.1" if alone else """$(sinfo -h -N -n "$SLURMD_NODENAME" -o %o | sed -n 1p)""",
@@ -111,30 +126,11 @@ def script(
         arguments=" \\\n    ".join(map(_quote, arguments)),
         keys=KEYS,
         scheduler=SCHEDULER,
+        signalled=SIGNALLED,
         seconds=START_SECONDS,
     )
-
-
-def submit(text: str) -> str:
-    """The id of the job."""
-    try:
-        done = subprocess.run(["sbatch", "--parsable"], input=text, capture_output=True, errors="surrogateescape")
-    except OSError as error:
-        raise ClusterError(f"sbatch cannot be run ({error.strerror}). --dry-run prints the script") from None
-    if done.returncode:
-        raise ClusterError(f"Slurm refused the job: {done.stderr.strip()}")
-    return done.stdout.strip().partition(";")[0]
 
 
 def _quote(*words: str) -> str:
     """On one line, because sbatch looks for directives even inside quotes."""
     return shlex.join(words).replace("\n", "'$'\\n''").replace("\r", "'$'\\r''")
-
-
-def _directive(option: str) -> str:
-    """sbatch reads these lines itself, and a backslash escapes any character but a line's end."""
-    if not option.startswith("--") or not option.isprintable():
-        raise ClusterError(f"{option!r} is not one of sbatch's options: write it as --name=value, on one line")
-    name, equals, value = option.partition("=")
-    name, escaped = (re.sub(r"""([\\"'#])""", r"\\\1", part) for part in (name, value))
-    return f"#SBATCH {name}{equals}" + (value if shlex.quote(value) == value or not equals else f'"{escaped}"')

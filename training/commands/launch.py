@@ -15,7 +15,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from dataflow import slurm
+from dataflow import sbatch, slurm
 from dataflow.errors import ClusterError
 from storage.errors import InputError
 from storage.terminal import plain
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("overrides", nargs="*", metavar="[RECIPE] KEY=VALUE", help="a value is TOML, or else text")
     add("--nodes", type=count, default=1, metavar="N", help="(default: 1)")
-    add("--gpus-per-node", type=int, choices=range(65), default=0, metavar="N", help="(default: 0)")
+    add("--gpus-per-node", type=int, choices=range(65), metavar="N", help="(default: 0)")
     add("--cpus-per-node", type=count, metavar="N", help=f"(default: {CPUS_PER_GPU} a GPU, or with no GPU all)")
     for name in ("partition", "account", "time"):
         add(f"--{name}", help="as for sbatch")
@@ -55,6 +55,7 @@ def run(args: argparse.Namespace) -> int:
     # A file may be edited while the job waits, so its settings are written into the script.
     arguments = args.overrides if recipe is None or recipe in recipes() else _overrides(config)
     try:
+        sbatch.check_gpus(args.sbatch, args.gpus_per_node)
         text = _script(args, config, home, [*arguments, f"run.dir={_toml(folder.url)}"])
         if args.dry_run:
             print(text, end="")
@@ -65,34 +66,45 @@ def run(args: argparse.Namespace) -> int:
             prepare(load_config(config, f"run.dir={_toml(folder.url)}"))
         if not os.access(parent := next(p for p in (Path(home), *Path(home).parents) if p.exists()), os.W_OK):
             raise InputError(f"{home} is to hold the job's log, and {parent} cannot be written")
-        job = slurm.submit(text)
+        job = sbatch.submit(text, _options(args), args.gpus_per_node or 0)
     except ClusterError as error:
         raise InputError(str(error)) from None
     print(plain(f"Submitted job {job}\nRun:  {folder.url}\nLog:  {home}/logs/slurm-{job}.log"))
     return 0
 
 
+def _options(args: argparse.Namespace) -> list[str]:
+    """What the flags ask of sbatch."""
+    given = {
+        "nodes": args.nodes,
+        "ntasks-per-node": 1,
+        "partition": args.partition,
+        "account": args.account,
+        "time": args.time,
+        "gpus-per-node": args.gpus_per_node,
+        "cpus-per-task": args.cpus_per_node,
+    }
+    return [f"--{name}={value}" for name, value in given.items() if value] + args.sbatch
+
+
 def _script(args: argparse.Namespace, config: Config, home: str, arguments: list[str]) -> str:
-    gpus, needs = (
-        args.gpus_per_node,
-        config.needs(config.fresh_per_step > 0, bool(config.data.eval) and not config.eval.external),
-    )
+    gpus = args.gpus_per_node or 0
+    needs = config.needs(config.fresh_per_step > 0, bool(config.data.eval) and not config.eval.external)
     pools = slurm.divide(needs, args.nodes, gpus)
     arguments = [*arguments, f"cluster.workers={sum(len(pool.workers()) for pool in pools)}"]
     if "timeout" not in config.cluster.model_fields_set:
         arguments.append(f"cluster.timeout={slurm.START_SECONDS}")
-    cpus = args.cpus_per_node or CPUS_PER_GPU * gpus
-    given = {"partition": args.partition, "account": args.account, "time": args.time, "gpus-per-node": gpus}
-    options = ["--job-name=rollbook", f"--nodes={args.nodes}", "--ntasks-per-node=1", "--requeue"]
-    options += [f"--{name}={value}" for name, value in given.items() if value]
-    options += [f"--cpus-per-task={cpus}" if cpus else "--exclusive", *args.sbatch]
+    # These are only in the script, so the user's SBATCH_* variables win over them.
+    defaults = ["--job-name=rollbook", "--requeue"]
+    if not args.cpus_per_node:
+        defaults.append(f"--cpus-per-task={CPUS_PER_GPU * gpus}" if gpus else "--exclusive")
     try:
         container = shlex.split(args.container)
     except ValueError as error:
         raise InputError(f"--container {args.container}: {error}") from None
     python = ["python3" if container else sys.executable, "-u", "-P", "-m"]
     worker, driver = [*python, "training.cli", "worker"], [*python, "training.commands.launch"]
-    return slurm.script(options, pools, home, os.getcwd(), container, worker, driver, arguments)
+    return slurm.script(defaults + _options(args), pools, home, os.getcwd(), container, worker, driver, arguments)
 
 
 def _overrides(config: Config) -> list[str]:

@@ -13,6 +13,7 @@ import signal
 
 from dataflow.errors import ClusterError
 from dataflow.placement import ROLES, TRAINER
+from dataflow.slurm import SIGNALLED
 from storage.errors import InputError, RunError
 
 MAX_COUNT = 1024
@@ -43,8 +44,13 @@ def run(args: argparse.Namespace) -> int:
 
     async def serve() -> int:
         task, loop = asyncio.create_task(node.serve(address, specs, args.timeout)), asyncio.get_running_loop()
+
+        def stop(number: int) -> None:
+            task.cancel(number)
+            print(f"{SIGNALLED}.", flush=True)
+
         for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, task.cancel, number)
+            loop.add_signal_handler(number, stop, number)
         try:
             if failure := await task:
                 raise RunError(f"{failure}, so the others here are ended too")

@@ -28,6 +28,20 @@ from training.cli import execute
 from training.config.loading import load_config
 
 AWKWARD = "a b'c\"d $(touch x)`touch x` %j\\ #é\n#PBS -q no\r\nz"
+ASKING_FOR_GPUS = [
+    *("--gres=gpu:8", "--gres=gpu", "--gres=tmp:9G,gpu:a100:8", "--gres gpu:8", "--gres=shard:1", "--gpus=8"),
+    *("-G8", "-G 8", "--mem 1G -G 8", "--gpus-per-task=1", "--gpus-per-node=8", "--gpus-per-s=2"),
+    "--tres-per-task=cpu=4,gres/gpu=1",
+]
+STAND_IN = """\
+[ "$1" = env ] && touch working && exec sleep 600
+[ -e signals ] && exit 1
+trap 'echo TERM >>signals; stopping=1' TERM
+mkdir -p "$6" && echo address >"$6/scheduler.json"
+until [ "$stopping" ]; do sleep 0.05; done
+sleep 0.3
+exit 143
+"""
 CONFIG = """\
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)
@@ -50,7 +64,10 @@ SlurmctldPidFile={home}/controller.pid
 SlurmdPidFile={home}/%n.pid
 NodeName=one NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=2
 NodeName=two NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=2
-PartitionName=main Nodes=one,two Default=YES State=UP
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+PartitionName=main Nodes=one,two Default=YES State=UP GraceTime=120
+PartitionName=urgent Nodes=one,two State=UP PriorityTier=2
 """
 
 
@@ -97,13 +114,17 @@ def show(job):
     return ask("scontrol", "show", "job", job)
 
 
+def preempt():
+    ask("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
+
+
 def exit_status(job):
     until(lambda: re.search("JobState=(COMPLETED|FAILED|CANCELLED)", show(job)), 200)
     return re.search(r" ExitCode=(\S+)", show(job))[1]
 
 
 @pytest.mark.timeout(600)
-def test_a_job_trains_behind_tls_and_resumes_when_it_is_requeued(cluster, launch, tiny_model, tmp_path, monkeypatch):
+def test_a_job_trains_behind_tls_and_resumes_when_it_is_preempted(cluster, launch, tiny_model, tmp_path, monkeypatch):
     home = tmp_path / AWKWARD
     home.mkdir()
     monkeypatch.chdir(home)
@@ -152,8 +173,9 @@ def test_a_job_trains_behind_tls_and_resumes_when_it_is_requeued(cluster, launch
     family = [driver, *driver.children(recursive=True), *map(psutil.Process, pids)]
     assert {c.laddr.ip for c in driver.net_connections() if c.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
 
-    ask("scontrol", "requeue", job)
-    until(lambda: "JobState=PENDING" in show(job))
+    preempt()
+    # Well within the grace time, at whose end Slurm would requeue the job itself.
+    until(lambda: "JobState=PENDING" in show(job), 60)
     assert history(open_run(folder)).ended.status == "stopped"
     assert not private.exists()
     Path("go").touch()
@@ -177,8 +199,86 @@ def test_a_job_in_a_container_has_its_runs_exit_status(cluster, launch, settings
     job = launch(*settings, "data.train=missing.jsonl", "run.dir=run", "cluster.dashboard=false", *flags).split()[2]
     assert f"Comment={comment} \n" in show(job)
     assert exit_status(job) == "2:0"
+    assert "Restarts=0" in show(job)
     assert "missing.jsonl" in (tmp_path / f"run/logs/slurm-{job}.log").read_text()
     assert os.listdir("run") == ["logs"]
+
+
+@pytest.fixture
+def stand_in(cluster, launch, settings):
+    """Submits a job, and waits for its step. Its driver notes each SIGTERM, and fails once it has been requeued."""
+
+    def submit(*flags):
+        Path("container").write_text(STAND_IN)
+        job = launch(*settings, "run.dir=run", "--container", "sh container", *flags).split()[2]
+        until(Path("working").exists)
+        return job
+
+    return submit
+
+
+def ending(job):
+    status = exit_status(job)
+    return (*re.search(r"JobState=(\w+).*Restarts=(\d+)", show(job), re.DOTALL).groups(), status)
+
+
+@pytest.mark.parametrize(
+    ("flags", "end", "state"),
+    [
+        ([], lambda job: ask("scancel", job), "CANCELLED"),
+        ([], lambda job: ask("scancel", "--batch", "--signal=TERM", job), "FAILED"),
+        (["--sbatch=--no-requeue"], lambda job: preempt(), "FAILED"),
+    ],
+    ids=["cancelled", "signalled", "preempted"],
+)
+def test_a_job_that_is_not_to_be_requeued_is_signalled_once(stand_in, flags, end, state):
+    job = stand_in(*flags)
+    end(job)
+    assert ending(job)[:2] == (state, "0")
+    assert Path("signals").read_text() == "TERM\n"
+
+
+def test_a_failure_after_a_preemption_is_not_requeued_again(stand_in):
+    job = stand_in()
+    preempt()
+    until(lambda: "JobState=PENDING" in show(job), 60)
+    ask("scontrol", "update", f"JobId={job}", "StartTime=now")
+    assert ending(job) == ("FAILED", "1", "1:0")
+
+
+def test_flags_win_over_sbatchs_variables(cluster, launch, settings, monkeypatch):
+    variables = {"PARTITION": "urgent", "TIMELIMIT": "5", "ACCOUNT": "theirs", "JOB_NAME": "named", "GRES": "gpu:8"}
+    for name, value in (variables | {"MEM_PER_NODE": "999G", "GPUS": "8"}).items():
+        monkeypatch.setenv(f"SBATCH_{name}", value)
+    flags = ["--partition=main", "--time=9", "--account=mine", "--gpus-per-node=0", "--container=env"]
+    job = launch(*settings, *flags, "--sbatch=--hold", "--sbatch=--mem 1M").split()[2]
+    expected = {"Partition=main", "TimeLimit=00:09:00", "Account=mine", "MinMemoryNode=1M", "JobName=named"}
+    assert expected <= set(show(job).split())
+    assert "gpu" not in show(job)
+    ask("scancel", job)
+
+
+@pytest.mark.parametrize(
+    "variable", ["GRES=gpu:8", "GRES=tmp:9G,gpu", "GPUS=2", "GPUS_PER_NODE=a100:8", "GPUS_PER_TASK=1"]
+)
+def test_a_variable_that_asks_for_gpus_needs_the_flag(launch, settings, monkeypatch, variable):
+    monkeypatch.setenv(*f"SBATCH_{variable}".split("="))
+    assert f"SBATCH_{variable} asks Slurm for GPUs" in launch(*settings, "--dry-run", status=2)
+    assert "--devices=0,1 " in launch(*settings, "--dry-run", "--gpus-per-node=2")
+
+
+@pytest.mark.parametrize("option", ["--gres=gpu:0", "--gres=gpufs:1", "--gres=none", "--comment=-G8", "--gpu-freq=low"])
+def test_other_options_need_no_gpu(launch, settings, option):
+    assert f"#SBATCH {option}\n" in launch(*settings, "--dry-run", f"--sbatch={option}")
+
+
+@pytest.mark.parametrize(("given", "kept"), [("gpu:4,tmp:9G", "tmp:9G"), ("gpu:a100:2", "gpu:a100:2"), ("gpu", "")])
+def test_a_variable_keeps_what_does_not_contradict_the_gpus(launch, settings, monkeypatch, tmp_path, given, kept):
+    Path("sbatch").write_text('#!/bin/sh\necho "$SBATCH_GRES"\n')
+    Path("sbatch").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("SBATCH_GRES", given)
+    assert launch(*settings, "--gpus-per-node=2", "--container=env").startswith(f"Submitted job {kept}\n")
 
 
 def test_slurms_refusal_is_passed_on(cluster, launch, settings):
@@ -196,6 +296,8 @@ def test_slurms_refusal_is_passed_on(cluster, launch, settings):
         (["cluster.address=scheduler.json"], "a scheduler of its own"),
         (["--partition", "main\ntouch x"], "on one line"),
         (["--sbatch", "mem=1G"], "--name=value"),
+        *(([f"--sbatch={option}"], f"{option} asks Slurm for GPUs") for option in ASKING_FOR_GPUS),
+        (["--sbatch=--gres=gpu:8", "--gpus-per-node=0"], "--gpus-per-node N"),
         (["--container", "run 'open"], "No closing quotation"),
         ([f"run.dir={TASK.parent}"], "is not empty"),
         ([], "sbatch cannot be run"),
