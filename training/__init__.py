@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from training.config.keys import Config
     from training.config.loading import load_config
-    from training.job import Job, start
+    from training.job import Job, jobs, start
 
-__all__ = ["Config", "Job", "load_config", "start"]
+__all__ = ["Config", "Job", "jobs", "load_config", "start"]
 
 # Loaded on first use, so that `--help` is instant.
-_HOMES = {"Config": "config.keys", "Job": "job", "start": "job", "load_config": "config.loading"}
+_HOMES = {"Config": "config.keys", "Job": "job", "jobs": "job", "start": "job", "load_config": "config.loading"}
 
 
 def __getattr__(name: str) -> Any:

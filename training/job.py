@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import os
+import sys
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
+from weakref import WeakKeyDictionary
 
 from dataflow.collector import collecting_rarely
-from storage.errors import RunError
+from storage.errors import InputError, RunError
+from storage.terminal import plain
+from training.config.keys import Config
 from training.config.loading import Recipe, load_config
 from training.workers.head_start import head_start
 
@@ -19,6 +24,10 @@ if TYPE_CHECKING:
     from storage.run import Run
     from training.session import Session
 
+# Each job's settings, by key. A job's own thread keeps it here for as long as it runs.
+_started: WeakKeyDictionary[Job, dict[str, Any]] = WeakKeyDictionary()
+_starting = threading.RLock()
+
 
 def start(config: Recipe = None, *overrides: str, client: Client | None = None) -> Job:
     """Check the input, then train in the background. The arguments are `load_config`'s.
@@ -27,15 +36,79 @@ def start(config: Recipe = None, *overrides: str, client: Client | None = None) 
         job.wait()
         job.run.metrics()
 
-    Without a `client` or `cluster.address`, the job starts a cluster of its own.
+    Without a `client` or `cluster.address`, the job starts a cluster of its own. If this process is already running
+    the same job, that one is returned. If it is running another in the same directory, that is an InputError.
     """
     loaded = load_config(config, *overrides)
+    settings = {f"{name}.{key}": value for name, keys in loaded.model_dump().items() for key, value in keys.items()}
+    if client:
+        settings["cluster.address"] = client.scheduler and client.scheduler.address
+    with _starting:
+        if job := _same_job(settings):
+            _say(f"{job!r} is already running, and is returned. To have edited files read again, first {_stop(job)}")
+            return job
+        # Running a cell again with other settings overwrites the user's only name for the earlier job.
+        unnamed = [job for job in jobs().values() if not (loaded.run.dir or _started[job]["run.dir"])]
+        job = _new_job(loaded, client)
+        _started[job] = settings
+    for earlier in unnamed:
+        _say(f"{earlier!r} is still running. To stop it, {_stop(earlier)}")
+    return job
+
+
+def jobs() -> dict[str, Job]:
+    """The running jobs that `start` has begun in this process, by run directory.
+
+    for job in training.jobs().values():
+        job.stop()
+    """
+    with _starting:
+        return {job._session.folder.url: job for job in _started if job.status == "running"}
+
+
+def _same_job(settings: dict[str, Any]) -> Job | None:
+    """The running job that `settings` describe. Raises InputError if their directory has another."""
+    directory = settings["run.dir"]
+    for url, job in jobs().items():
+        if settings == _started[job] and not directory:
+            return job
+        if directory and _canonical(directory) == _canonical(url):
+            if changed := [key for key, value in settings.items() if key != "run.dir" and value != _started[job][key]]:
+                raise InputError(
+                    f"{job!r} is running in that directory, with another {' and '.join(changed)}. "
+                    f"Choose another run.dir, or first {_stop(job)}"
+                )
+            return job
+    return None
+
+
+def _canonical(directory: str) -> str:
+    from storage.folder import Folder
+
+    folder = Folder(directory)
+    return os.path.realpath(folder.url) if folder.is_local else folder.url.rstrip("/")
+
+
+def _stop(job: Job) -> str:
+    return f"call training.jobs()[{job._session.folder.url!r}].stop()"
+
+
+def _say(text: str) -> None:
+    print(plain(text), file=sys.stderr)
+
+
+def _new_job(config: Config, client: Client | None) -> Job:
     with ExitStack() as early, collecting_rarely():
         if client is None:
-            early.enter_context(head_start(loaded))
+            early.enter_context(head_start(config))
+        from storage.folder import unique
+        from storage.writer import new_directory
         from training.driver import prepare
 
-        driver = prepare(loaded, client)
+        # A default name tells the time only to the second.
+        if not config.run.dir and os.path.abspath(name := new_directory("run")) in jobs():
+            config = config.replace("run", dir=f"{name}-{unique()}")
+        driver = prepare(config, client)
         driver.session.cleanup.enter_context(early.pop_all())
     return Job(driver.session, driver.run)
 
