@@ -5,7 +5,10 @@ import os
 import pytest
 
 from dataflow import devices
+from dataflow.cluster import Cluster
 from dataflow.node import choose_gpus
+from dataflow.placement import Spec
+from tests.runs import until
 
 LISTING = """\
 GPU 0: NVIDIA H100 80GB HBM3 (UUID: GPU-aa-11)
@@ -42,6 +45,12 @@ def test_gpus_are_found_within_cuda_visible_devices(three_gpus, monkeypatch, var
     monkeypatch.delenv(devices.VARIABLE, False) if variable is None else monkeypatch.setenv(devices.VARIABLE, variable)
     assert devices.visible_gpus() == tuple(names.split())
     assert devices.uuids(names.split()) == tuple(uuids.split())
+
+
+def test_a_worker_reports_its_gpus_uuid(three_gpus):
+    with Cluster.local([Spec("only", gpus=("1",))], "device tests", 60, None) as cluster:
+        (worker,) = until(lambda: cluster.workers().result(), 60)
+    assert (worker.gpus, worker.gpu_ids) == (("1",), ("GPU-bb-22",))
 
 
 def test_a_gpu_that_is_visible_by_index_is_chosen_by_uuid(three_gpus):

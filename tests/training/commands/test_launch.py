@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -35,7 +36,7 @@ ASKING_FOR_GPUS = [
 ]
 STAND_IN = """\
 [ "$1" = env ] && touch working && exec sleep 600
-[ -e signals ] && exit 1
+[ -e signals ] && exit 7
 trap 'echo TERM >>signals; stopping=1' TERM
 mkdir -p "$6" && echo address >"$6/scheduler.json"
 until [ "$stopping" ]; do sleep 0.05; done
@@ -118,6 +119,11 @@ def preempt():
     ask("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
 
 
+def start_again(job):
+    """Cut a requeued job's wait short. A node refuses it within the second in which it ended there."""
+    ask("scontrol", "update", f"JobId={job}", "StartTime=now+1")
+
+
 def exit_status(job):
     until(lambda: re.search("JobState=(COMPLETED|FAILED|CANCELLED)", show(job)), 200)
     return re.search(r" ExitCode=(\S+)", show(job))[1]
@@ -179,7 +185,7 @@ def test_a_job_trains_behind_tls_and_resumes_when_it_is_preempted(cluster, launc
     assert history(open_run(folder)).ended.status == "stopped"
     assert not private.exists()
     Path("go").touch()
-    ask("scontrol", "update", f"JobId={job}", "StartTime=now")
+    start_again(job)
     assert exit_status(job) == "0:0"
     run = open_run(folder)
     assert (run.step, run.status, len(history(run).starts)) == (3, "finished", 2)
@@ -238,12 +244,14 @@ def test_a_job_that_is_not_to_be_requeued_is_signalled_once(stand_in, flags, end
     assert Path("signals").read_text() == "TERM\n"
 
 
-def test_a_failure_after_a_preemption_is_not_requeued_again(stand_in):
+@pytest.mark.parametrize("end", [lambda job: preempt(), partial(ask, "scontrol", "requeue")], ids=["grace", "at once"])
+def test_a_requeued_job_is_signalled_once_and_a_later_failure_ends_it(stand_in, end):
     job = stand_in()
-    preempt()
+    end(job)
     until(lambda: "JobState=PENDING" in show(job), 60)
-    ask("scontrol", "update", f"JobId={job}", "StartTime=now")
-    assert ending(job) == ("FAILED", "1", "1:0")
+    assert Path("signals").read_text() == "TERM\n"
+    start_again(job)
+    assert ending(job) == ("FAILED", "1", "7:0")
 
 
 def test_flags_win_over_sbatchs_variables(cluster, launch, settings, monkeypatch):
