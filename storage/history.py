@@ -176,6 +176,9 @@ class History:
     def resume_command(self) -> str:
         """What to type to go on with the run, on the cluster that it last ran on."""
         address = self.origin.config.get("cluster", {}).get("address")
+        if address and address.startswith("tls://") and "launch" in self.folder.names():
+            # That scheduler ends with its Slurm job.
+            return "rollbook launch, with the same arguments"
         return shlex.join(["rollbook", "resume", self.folder.url, *[f"cluster.address={address}"] * bool(address)])
 
     def retired(self) -> list[str]:

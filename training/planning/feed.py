@@ -78,8 +78,9 @@ class Feed:
         )
         stored = read_groups(writer.folder, history.waiting_parts(), writer.record.run_id)
         self._stored = {group.position: group for group in stored if group.position >= history.cursor}
-        # What an earlier driver's settings or bugs spoiled must not cost this one a step.
-        self._spoiled_fates = ("stale", "failed") if _may_be_mended(history) else ("stale",)
+        # What an earlier driver's settings or bugs spoiled must not cost this one a step. But a synchronous run that
+        # was merely stopped keeps its failed groups, so that it ends where an unbroken one does.
+        self._spoiled_fates = ("stale", "failed") if self._staleness or _may_be_mended(history) else ("stale",)
         self._draws = self._stream(inputs.prompts, history.cursor)
         self._queue: deque[_Admitted] = deque()
         self._queued = asyncio.Event()

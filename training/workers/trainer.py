@@ -208,7 +208,7 @@ class Trainer:
         while True:
             free = await cluster.free_workers(TRAINER)
             alive = [worker for worker in self._workers if cluster.may_use(worker)]
-            free = [w for w in free if not any(w.gpus and (w.host, w.gpus) == (a.host, a.gpus) for a in alive)]
+            free = [worker for worker in free if not any(map(worker.shares_gpu, alive))]
             workers = (alive + trainer_order(free, self._wanted))[: self._wanted]
             if len(workers) == self._wanted or (workers and time.monotonic() > deadline):
                 cluster.assigned[TRAINER] = set(workers)

@@ -148,10 +148,11 @@ def test_a_torn_checkpoint_falls_back_to_the_one_before(train, plain_run, tmp_pa
     assert (distance(run, plain_run), run.verify(), sorted(history(run).saved["checkpoint"])) == (0, [], [2, 3])
 
 
-def test_a_newer_driver_fences_the_older(start, train, tmp_path):
+def test_a_newer_driver_fences_the_older(start, client, settings, tmp_path):
     older = start(f"run.dir={tmp_path}", "run.steps=500")
     until(lambda: older.run.step >= 2)
-    newer = start(f"run.dir={tmp_path}", "run.steps=500")
+    driver = prepare(load_config(None, *settings, f"run.dir={tmp_path}", "run.steps=500"), client)
+    newer = Job(driver.session, driver.run)
     with pytest.raises(storage.RunError, match="a newer driver"):
         older.wait(60, show=False)
     step = newer.run.step
