@@ -7,8 +7,7 @@ passed and completion_tokens < 200
 
 import ast
 import functools
-import operator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -18,20 +17,28 @@ from storage.errors import InputError, nearest
 
 MAX_LENGTH = 10_000
 _COMPARISONS = {
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
+    ast.Eq: pc.equal,
+    ast.Is: pc.equal,
+    ast.NotEq: pc.not_equal,
+    ast.IsNot: pc.not_equal,
+    ast.Lt: pc.less,
+    ast.LtE: pc.less_equal,
+    ast.Gt: pc.greater,
+    ast.GtE: pc.greater_equal,
 }
-_ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
+_ARITHMETIC = {ast.Add: pc.add, ast.Sub: pc.subtract, ast.Mult: pc.multiply, ast.Div: pc.divide}
 _WORDS = {"true": True, "false": False, "null": None}
-_ROW = "__row"
+_NO_NUMBER = pa.scalar(None, pa.float64())
+
+Values: TypeAlias = pa.ChunkedArray | pa.Scalar
+"""One for each row, or one for all."""
 
 
 class Query:
-    """A checked query over `schema`. A comparison with a null matches nothing, as in SQL."""
+    """A checked query over `schema`. A comparison with a null matches nothing, as in SQL.
+
+    NaN counts as null, and so does arithmetic that divides by zero or overflows. So no row's values can raise an error.
+    """
 
     def __init__(self, text: str, schema: pa.Schema) -> None:
         if len(text) > MAX_LENGTH:
@@ -39,8 +46,8 @@ class Query:
         self.text, self._schema = text, schema
         self.columns: list[str] = []
         try:
-            self._expression = self._build(ast.parse(f"({text.strip()}\n)", mode="eval").body)
-            # Arrow checks types only when it meets a row.
+            self._tree = ast.parse(f"({text.strip()}\n)", mode="eval").body
+            # This finds the columns, and has Arrow check the types.
             self.rows(pa.table({field.name: pa.nulls(1, field.type) for field in schema}))
         except InputError:
             raise
@@ -53,45 +60,53 @@ class Query:
 
     def rows(self, table: pa.Table) -> np.ndarray:
         """The numbers of the rows of `table` that match."""
-        numbered = table.append_column(_ROW, pa.array(np.arange(len(table))))
-        return np.sort(numbered.filter(self._expression)[_ROW].to_numpy())
+        matches = self._evaluate(self._tree, table)
+        if not pa.types.is_boolean(matches.type):
+            raise TypeError(f"it gives {matches.type}")
+        return np.flatnonzero(_for_each_row(matches, table).fill_null(False).to_numpy(zero_copy_only=False))
 
     def _refuse(self, cause: str) -> InputError:
         return InputError(f"query {self.text!r}: {cause}")
 
-    def _build(self, node: ast.expr) -> pc.Expression:
+    def _evaluate(self, node: ast.expr, table: pa.Table) -> Values:
         match node:
             case ast.BoolOp(op, values):
-                join = operator.and_ if isinstance(op, ast.And) else operator.or_
-                return functools.reduce(join, map(self._build, values))
+                join = pc.and_kleene if isinstance(op, ast.And) else pc.or_kleene
+                return functools.reduce(join, (self._evaluate(value, table) for value in values))
             case ast.UnaryOp(ast.Not(), operand):
-                return ~self._build(operand)
+                return pc.invert(self._evaluate(operand, table))
             case ast.Compare(left, ops, rights):
-                return functools.reduce(operator.and_, map(self._compare, [left, *rights], ops, rights))
+                tests = (self._compare(*test, table) for test in zip([left, *rights], ops, rights, strict=False))
+                return functools.reduce(pc.and_kleene, tests)
             case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
-                return _ARITHMETIC[type(op)](self._build(left) * 1.0, self._build(right))
+                one, other = _real(self._evaluate(left, table)), _real(self._evaluate(right, table))
+                if isinstance(op, ast.Div):
+                    other = pc.if_else(pc.equal(other, 0.0), _NO_NUMBER, other)
+                result = _ARITHMETIC[type(op)](one, other)
+                return pc.if_else(pc.is_finite(result), result, _NO_NUMBER)
             case ast.BinOp(op=ast.BitAnd() | ast.BitOr()) | ast.UnaryOp(op=ast.Invert()):
                 raise self._refuse("write and, or, not in place of &, |, ~")
             case ast.Name(name) if name not in _WORDS:
                 if name not in self._schema.names:
                     raise self._refuse(f"there is no column {name}; {nearest(name, self._schema.names)}")
                 self.columns += [name] if name not in self.columns else []
-                return pc.field(name)
+                return table[name]
             case ast.Subscript(ast.Name() as column, ast.Constant(str(key))) | ast.Attribute(ast.Name() as column, key):
-                return pc.map_lookup(self._build(column), pa.scalar(key), "first")
-        return pc.scalar(self._value(node))
+                return pc.map_lookup(self._evaluate(column, table), pa.scalar(key), "first")
+        return pa.scalar(self._value(node))
 
-    def _compare(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> pc.Expression:
+    def _compare(self, left: ast.expr, op: ast.cmpop, right: ast.expr, table: pa.Table) -> Values:
         if isinstance(op, ast.In | ast.NotIn):
             if isinstance(right, ast.List | ast.Tuple | ast.Set):
-                test = self._build(left).isin([self._value(item) for item in right.elts])
+                test = _is_in(_for_each_row(self._evaluate(left, table), table), list(map(self._value, right.elts)))
             else:
-                test = pc.match_substring(self._build(right), self._value(left))
-            return test if isinstance(op, ast.In) else ~test
+                test = pc.match_substring(self._evaluate(right, table), self._value(left))
+            return test if isinstance(op, ast.In) else pc.invert(test)
+        one = self._evaluate(left, table)
         if ast.unparse(right) in ("None", "null") and isinstance(op, ast.Is | ast.Eq | ast.IsNot | ast.NotEq):
-            return self._build(left).is_null() if isinstance(op, ast.Is | ast.Eq) else self._build(left).is_valid()
-        kind = {ast.Is: ast.Eq, ast.IsNot: ast.NotEq}.get(type(op), type(op))
-        return _COMPARISONS[kind](self._build(left), self._build(right))
+            test = pc.is_null(one, nan_is_null=True)
+            return test if isinstance(op, ast.Is | ast.Eq) else pc.invert(test)
+        return _COMPARISONS[type(op)](*_alike(one, self._evaluate(right, table)))
 
     def _value(self, node: ast.expr) -> Any:
         match node:
@@ -102,3 +117,35 @@ class Query:
             case ast.Name(name) if name in _WORDS:
                 return _WORDS[name]
         raise self._refuse(f"{ast.unparse(node)} is not a column, a number or text in quotes")
+
+
+def _for_each_row(values: Values, table: pa.Table) -> Any:
+    return pa.repeat(values, len(table)) if isinstance(values, pa.Scalar) else values
+
+
+def _is_number(values: Values) -> bool:
+    return bool(pa.types.is_integer(values.type) or pa.types.is_floating(values.type))
+
+
+def _real(values: Values) -> Values:
+    """As floats, with null for NaN. Arrow's own cast raises at the first integer that a float would round."""
+    if not _is_number(values) and not pa.types.is_null(values.type):
+        raise TypeError(f"{values.type} is not a number")
+    real = pc.cast(values, pa.float64(), safe=False)
+    return pc.if_else(pc.is_nan(real), _NO_NUMBER, real)
+
+
+def _alike(one: Values, other: Values) -> tuple[Values, Values]:
+    if not (_is_number(one) and _is_number(other)):
+        return one, other
+    if pa.types.is_integer(one.type) and pa.types.is_integer(other.type):
+        return pc.cast(one, pa.int64()), pc.cast(other, pa.int64())
+    return _real(one), _real(other)
+
+
+def _is_in(values: Values, items: list[Any]) -> Values:
+    values, wanted = _alike(values, pa.array(items, None if any(item is not None for item in items) else values.type))
+    if _is_number(values) != _is_number(wanted):
+        raise TypeError(f"{values.type} is not {wanted.type}")
+    found = pc.is_in(values, wanted)
+    return pc.if_else(pc.is_valid(values), found, None) if _is_number(values) and None not in items else found

@@ -1,9 +1,14 @@
+import math
+
 import pyarrow as pa
 import pytest
 
 from storage.errors import InputError
 from storage.query import Query
 from storage.tables import TRAJECTORIES
+from tests.written import Written, row
+from training.cli import execute
+from training.planning.selection import SUMMARY
 
 ROWS = pa.Table.from_pylist(
     [
@@ -41,6 +46,58 @@ def test_a_query_selects(text, rows):
     assert Query(text, TRAJECTORIES).rows(ROWS).tolist() == rows
 
 
+ODD = pa.Table.from_pylist(
+    [
+        {"reward": 0.0, "completion_tokens": 0, "seed": 2**63 - 1, "components": {"a": 0.0}},
+        {"reward": math.nan, "completion_tokens": 2**31 - 1, "seed": -(2**63), "components": {"a": math.inf}},
+        {"reward": 2.0, "completion_tokens": 4, "seed": 3, "components": {"a": 1.0}},
+    ],
+    TRAJECTORIES,
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "rows"),
+    [
+        ("1 / reward < 100", [2]),
+        ("not (1 / reward > 100)", [2]),
+        ("reward / reward != 5", [2]),
+        ("8 / completion_tokens >= 2", [2]),
+        ("8 / completion_tokens not in [2]", [1]),
+        ("reward / 0 > 0 or seed == 3", [2]),
+        ("reward > 1 / 0", []),
+        ("1 / reward is None", [0, 1]),
+        ("not reward > 1", [0]),
+        ("reward != 2", [0]),
+        ("reward not in [2]", [0]),
+        ("seed * seed > 9 and seed + seed != 0", [0, 1]),
+        ("seed > 0.5", [0, 2]),
+        ("seed == 9223372036854775806", []),
+        ("seed in [3.0, 0.5]", [2]),
+        ("completion_tokens in [4, 1099511627776]", [2]),
+        ("completion_tokens < 1099511627776", [0, 1, 2]),
+        ("reward < 9007199254740993", [0, 2]),
+        ("not reward * 1e308 < 0", [0]),
+        ("not components.a - components.a > 0", [0, 2]),
+        ("reward in []", []),
+    ],
+)
+def test_what_has_no_value_matches_nothing_and_raises_nothing(text, rows):
+    assert Query(text, TRAJECTORIES).rows(ODD).tolist() == rows
+    assert Query(text, TRAJECTORIES).rows(TRAJECTORIES.empty_table()).tolist() == []
+
+
+def test_show_blames_no_file_for_a_division_by_zero(tmp_path, capsys):
+    run = Written(tmp_path / "run").step([row("a", "b", reward=0.0), row("c", "d", reward=2.0)])
+    assert execute(["show", run.path, "--query", "1 / reward < 100"]) == 0
+    assert "1 rollout(s) match." in capsys.readouterr().out
+
+
+def test_a_group_of_equal_rewards_does_not_match_a_ratio():
+    groups = [{"reward_mean": mean, "reward_std": std} for mean, std in ((0, 0), (1, 0), (0.5, 0.5))]
+    assert Query("reward_mean / reward_std < 100", SUMMARY).rows(pa.Table.from_pylist(groups, SUMMARY)).tolist() == [2]
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -48,6 +105,8 @@ def test_a_query_selects(text, rows):
         ("reward = 1", "does not parse"),
         ("reward > 'high'", "like with like"),
         ("reward", "true or false"),
+        ("completion * 1 > 0", "like with like"),
+        ("completion in [1]", "like with like"),
         ("(reward > 0) & passed", "write and, or, not"),
         ("1 < 2", "names no column"),
         ("", "not a column"),
