@@ -15,6 +15,10 @@ class RunError(RuntimeError):
 class DamageError(RunError):
     """A committed file is missing, or is not what was committed."""
 
+    def __init__(self, fault: str, way_on: str | None = None) -> None:
+        super().__init__(f"{fault}. {way_on}" if way_on else fault)
+        self.fault = fault
+
 
 def nearest(word: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown `word`: the nearest of `known`, or else all of them."""

@@ -56,6 +56,13 @@ class Record(Origin):
     """What it was reproduced, rescored or imported from."""
     pins: Pins | None = None
     time: float = Field(default_factory=time.time)
+    signed: bool = False
+    """Whether its files have had signed names from the start."""
+
+    @property
+    def trains(self) -> bool:
+        """Whether its steps come one after another, and training can go on from them."""
+        return self.command in ("train", "reproduce")
 
 
 class Missing(NamedTuple):
@@ -107,6 +114,15 @@ class Started(Entry, Origin):
     writer: int
     host: str
     pid: int
+    repair: bool = False
+    """Whether this is `rollbook repair`. What earlier drivers left uncommitted is the user's from then on."""
+    lost: list[str] = []
+    """Committed files that the repair found damaged, and that the run goes on without."""
+
+    @property
+    def signer(self) -> str:
+        """What this driver signs its files' names with."""
+        return self.id[:8]
 
 
 class Generated(Entry):
@@ -168,6 +184,8 @@ class Saved(Entry):
     files: list[File]
     evaluate: bool = False
     """Whether this model is due to be evaluated."""
+    stamps: dict[str, str] = {}
+    """By path, what shows without a read that a file has not been touched since."""
 
     def committed(self) -> Iterator[File]:
         return iter(self.files)

@@ -1,22 +1,31 @@
 """Durable files under a local folder or an fsspec URL."""
 
+import io
 import os
+import posixpath
 import secrets
+import shlex
 import shutil
 import tempfile
-import time
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar, cast
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from storage import disk, signatures, urls
 from storage.errors import DamageError, InputError
+from storage.retries import retrying
+
+T = TypeVar("T")
+
+BLOCK_BYTES = 1 << 24
+STAGED, RECEIPT = ".staged", ".receipt"
 
 
 class File(NamedTuple):
@@ -36,23 +45,33 @@ class Folder:
     """Paths are relative to `url`. A file is whole once it has its name; one being written is hidden by a dot."""
 
     def __init__(self, url: str | os.PathLike[str]) -> None:
+        given = os.fspath(url)
         try:
-            self.fs, self.root = fsspec.url_to_fs(os.fspath(url), use_listings_cache=False)
+            self.fs, self.root = fsspec.url_to_fs(given, use_listings_cache=False)
         except (ImportError, ValueError) as error:
-            raise InputError(f"{url}: {error}") from None
+            raise InputError(f"{urls.without_secrets(given)}: {error}") from None
         self.is_local = isinstance(self.fs, LocalFileSystem)
-        self.url: str = self.root if self.is_local else self.fs.unstrip_protocol(self.root)
-        if "::" in os.fspath(url):
-            # A chain of file systems cannot be spelled again from its outermost link.
-            self.url = os.fspath(url)
+        self.address: str = self.root if self.is_local else urls.whole(given, self.fs, self.root)
+        """What opens this folder again. It may hold a password, so it is neither shown nor stored."""
+        self.url = self.address if self.is_local else urls.without_secrets(self.address)
+        self.run_id: str | None = None
+        """Set once the folder is known to hold a run. New names are then signed with it, by `signer`."""
+        self.signer = signatures.NO_DRIVER
 
-    def __reduce__(self) -> tuple[type, tuple[str]]:
+    def __reduce__(self) -> tuple[type, tuple[str], dict[str, Any]]:
         # Each process finds its own credentials.
-        return Folder, (self.url,)
+        return Folder, (self.address,), {"run_id": self.run_id, "signer": self.signer}
 
     def at(self, path: str) -> str:
         """`path` as the file system knows it."""
         return f"{self.root}/{path}"
+
+    def sign(self, path: str) -> str:
+        """`path` with the proof that this run made it, without which a leftover is never deleted."""
+        return path if self.run_id is None else signatures.sign(path, self.run_id, self.signer)
+
+    def retrying(self, call: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        return retrying(self.url, call, *args, **kwargs)
 
     def check_bucket(self) -> None:
         """Some stores make a bucket at the first put, which would hide a mistyped name."""
@@ -60,27 +79,38 @@ class Folder:
         try:
             # Keys that are limited to a prefix may not ask about their bucket.
             with suppress(PermissionError):
-                _io(self.fs.info, bucket)
+                self.retrying(self.fs.info, bucket)
         except FileNotFoundError:
             raise InputError(f"{self.url}: there is no bucket {bucket!r}. Rollbook does not create one") from None
 
     def names(self, path: str = "") -> list[str]:
         """What is directly inside `path`; nothing if it is absent."""
         try:
-            found = os.listdir(self.at(path)) if self.is_local else _io(self.fs.ls, self.at(path), detail=False)
+            found = self.retrying(os.listdir if self.is_local else partial(self.fs.ls, detail=False), self.at(path))
         except FileNotFoundError:
             return []
         return sorted(name.rstrip("/").rpartition("/")[2] for name in found)
 
     def walk(self, path: str) -> list[str]:
-        """Every file below `path`."""
+        """Every file below `path`. That may itself be a link, but no link to a folder is followed from there."""
+        found = self.retrying(disk.files_below if self.is_local else self.fs.find, self.at(path))
         # Some object stores keep an emptied folder, and list it as if it were a file.
-        found = (name[len(self.root) + 1 :] for name in _io(self.fs.find, self.at(path)))
-        return [name for name in found if name != path and not name.endswith("/")]
+        paths = (name[len(self.root) + 1 :] for name in found)
+        return [name for name in paths if name != path and not name.endswith("/")]
+
+    def is_link(self, path: str) -> bool:
+        return self.is_local and os.path.islink(self.at(path))
+
+    def stamp(self, path: str) -> str | None:
+        """A mark that changes whenever the file is touched, and costs no read. None if it is absent."""
+        try:
+            return str(self.retrying(self.fs.ukey, self.at(path)))[:16]
+        except (FileNotFoundError, NotADirectoryError):
+            return None
 
     def get(self, path: str) -> bytes | None:
         try:
-            return _io(self.fs.cat_file, self.at(path))
+            return self.retrying(self.fs.cat_file, self.at(path))
         except FileNotFoundError:
             return None
 
@@ -92,24 +122,45 @@ class Folder:
 
     def open(self, file: File) -> IO[bytes]:
         """A committed file of the right size, for a reader that wants a part of it and checks that part itself."""
+        self._compare(file, file._replace(size=self.size(file.path)))
+        return cast(IO[bytes], _Ranges(partial(self.read_range, file.path), file.size))
+
+    def size(self, path: str) -> int:
+        return self._on_file(self.fs.size, path)
+
+    def read_range(self, path: str, start: int, end: int) -> bytes:
+        return self._on_file(self.fs.cat_file, path, start=start, end=end) if start < end else b""
+
+    def _on_file(self, call: Callable[..., T], path: str, **kwargs: Any) -> T:
         try:
-            stream = _io(self.fs.open, self.at(file.path), "rb", cache_type="none")
-        except FileNotFoundError:
-            raise self.damage(file.path, "it is missing") from None
-        if stream.size != file.size:
-            stream.close()
-            self._compare(file, file._replace(size=stream.size))
-        if not self.is_local:
-            stream.read = partial(_io, stream.read)
-        return stream
+            return self.retrying(call, self.at(path), **kwargs)
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            raise self.damage(path, "it is missing") from None
+
+    def measure(self, path: str) -> File:
+        return _measure(path, _Ranges(partial(self.read_range, path), self.size(path)))
 
     def verify(self, file: File, copy: str | None = None) -> None:
         """Check a committed file, or a local `copy` of it."""
         with self.open(file) if copy is None or self.is_local else open(copy, "rb") as stream:
             self._compare(file, _measure(file.path, stream))
 
-    def damage(self, path: str, cause: object) -> DamageError:
-        return DamageError(f"{self.url}/{path} is damaged: {cause}")
+    def holds(self, file: File) -> bool:
+        """Whether `file` is there, and is what it was."""
+        with suppress(DamageError):
+            self.verify(file)
+            return True
+        return False
+
+    @property
+    def repair_command(self) -> str:
+        return f"`rollbook repair {shlex.quote(self.url)}`"
+
+    def damage(self, path: str, cause: object, way_on: str | None = None) -> DamageError:
+        if way_on is None and not path.startswith("checkpoints/"):
+            # A run goes back past a damaged checkpoint by itself.
+            way_on = f"Restore it from a copy, or save the rest of the run with {self.repair_command}"
+        return DamageError(f"{self.url}/{path} is damaged: {cause}", way_on)
 
     def _compare(self, file: File, found: File | None) -> None:
         if found is None:
@@ -120,86 +171,100 @@ class Folder:
             raise self.damage(file.path, "its checksum is not the committed one")
 
     def write(self, path: str, data: bytes) -> File:
-        if self.is_local:
-            with self._staged(path, data) as staged:
-                os.replace(staged, self.at(path))
-            _sync(Path(self.at(path)).parent)
-        else:
-            _io(self.fs.pipe_file, self.at(path), data)
+        self.retrying(self._put, path, data, replace=True)
+        self._sync_parent(path)
         return File(path, len(data), zlib.crc32(data))
 
     def create(self, path: str, data: bytes) -> bool:
         """Write `path` only if it is absent, and say whether this call did. No rival may have the same `data`."""
-        created = self._create(path, data) == data
-        if created and self.is_local:
-            _sync(Path(self.at(path)).parent)
+        created = self.retrying(self._create, path, data) == data
+        if created:
+            self._sync_parent(path)
         return created
 
     def fill(self, files: Mapping[str, bytes]) -> list[File]:
         """Write those of `files` that are absent, and describe them all as they then are."""
         folders = {Path(self.root, parent) for path in files for parent in Path(path).parents if self.is_local}
         for folder in sorted(folders):
-            folder.mkdir(parents=True, exist_ok=True)
+            self.retrying(folder.mkdir, parents=True, exist_ok=True)
         with ThreadPoolExecutor(1 if self.is_local else 8) as pool:
-            found = dict(zip(files, pool.map(self._create, files, files.values()), strict=True))
+            found = list(pool.map(partial(self.retrying, self._create), files, files.values()))
         for folder in folders:
-            _sync(folder)
-        return [File(path, len(data), zlib.crc32(data)) for path, data in found.items()]
+            self.retrying(disk.sync, folder)
+        return [File(path, len(data), zlib.crc32(data)) for path, data in zip(files, found, strict=True)]
 
-    def _create(self, path: str, data: bytes, retries: int = 4) -> bytes:
+    def _create(self, path: str, data: bytes) -> bytes:
         """What `path` holds once it exists."""
         try:
-            if self.is_local:
-                # fsspec's own local mode="create" checks and then writes, so racing writers can both win.
-                with self._staged(path, data) as staged:
-                    os.link(staged, self.at(path))
-            else:
-                _io(self.fs.pipe_file, self.at(path), data, mode="create")
-        except OSError:
-            # A loser's error varies by store, and a winner can get one too: from NFS, or from a retried request.
-            found = self.get(path)
-            if found is None and retries and not self.is_local:
-                # S3 answers 409 while a rival's put is in flight, and botocore does not retry that.
-                time.sleep(2 / 2**retries)
-                return self._create(path, data, retries - 1)
-            if found is None:
-                raise
-            return found
+            self._put(path, data, replace=False)
+        except Exception:
+            # A loser's error varies by store, and a winner can get one too: from NFS, or from a repeated request.
+            with suppress(FileNotFoundError):
+                return self.fs.cat_file(self.at(path))
+            raise
         return data
+
+    def _put(self, path: str, data: bytes, replace: bool) -> None:
+        if self.is_local:
+            # fsspec's own local mode="create" checks and then writes, so racing writers can both win.
+            with disk.durable(self.stage(path), data) as staged:
+                (os.replace if replace else os.link)(staged, self.at(path))
+        else:
+            self.fs.pipe_file(self.at(path), data, **({} if replace else {"mode": "create"}))
+
+    def _sync_parent(self, path: str) -> None:
+        if self.is_local:
+            self.retrying(disk.sync, Path(self.at(path)).parent)
 
     def stage(self, path: str) -> Path:
         """Where a library may write a large file that `seal` or `share` will then put at `path`."""
         if not self.is_local:
             return Path(tempfile.gettempdir(), f"rollbook-{unique()}{unique()}")
-        target = Path(self.at(path))
-        _make(target.parent)
-        return target.with_name(f".{target.name}.{unique()}")
+        self.retrying(disk.make, Path(self.at(path)).parent)
+        return Path(self.at(self._hidden(path, f"-{unique()}{STAGED}")))
 
     def share(self, staged: Path, path: str) -> None:
         """Let other machines read a staged file, with no promise that it outlives a crash."""
         if self.is_local:
-            os.replace(staged, self.at(path))
+            self.retrying(disk.rename, staged, self.at(path))
         else:
             try:
-                _io(self.fs.put_file, str(staged), self.at(path))
+                self.retrying(self.fs.put_file, str(staged), self.at(path))
             finally:
                 staged.unlink()
 
     def seal(self, staged: Path, path: str) -> File:
-        with staged.open("rb") as stream:
-            file = _measure(path, stream)
-            if self.is_local:
-                os.fsync(stream.fileno())
-        self.share(staged, path)
+        """Put a staged file at `path`, durably.
+
+        Its name may be anybody's, as config.json is. So a receipt beside it says what it holds, until it is committed.
+        """
+
+        def measure() -> File:
+            with staged.open("rb") as stream:
+                return _measure(path, stream)
+
+        file = self.retrying(measure)
         if self.is_local:
-            _sync(staged.parent)
+            with self.retrying(staged.open, "rb") as stream:
+                # Never repeated: the pages that one fsync has failed on are dropped, and the next succeeds.
+                os.fsync(stream.fileno())
+        if self.run_id:
+            self.write(self.receipt(path), b"%d %d" % (file.size, file.crc32))
+        self.share(staged, path)
+        self._sync_parent(path)
         return file
+
+    def receipt(self, path: str) -> str:
+        return self._hidden(path, RECEIPT)
+
+    def _hidden(self, path: str, suffix: str) -> str:
+        parent, name = posixpath.split(path)
+        return self.sign(posixpath.join(parent, f".{name}{suffix}"))
 
     def copy(self, source: "Folder", file: File) -> None:
         """Bring a committed file of another run to the same path here."""
         staged = self.stage(file.path)
-        with source.open(file) as stream, staged.open("wb") as target:
-            shutil.copyfileobj(stream, target, 1 << 24)
+        source._download(file.path, staged)
         source._compare(file, self.seal(staged, file.path))
 
     @contextmanager
@@ -209,23 +274,45 @@ class Folder:
             yield [self.at(path) for path in paths]
             return
         with tempfile.TemporaryDirectory(prefix="rollbook-") as folder:
-            copies = [f"{folder}/{path.rpartition('/')[2]}" for path in paths]
+            copies = [Path(folder, path.rpartition("/")[2]) for path in paths]
             for path, copy in zip(paths, copies, strict=True):
-                try:
-                    _io(self.fs.get_file, self.at(path), copy)
-                except FileNotFoundError:
-                    raise self.damage(path, "it is missing") from None
-            yield copies
+                self._download(path, copy)
+            yield list(map(str, copies))
+
+    def _download(self, path: str, target: Path) -> None:
+        """In blocks, so that a cut connection costs one block and not the file."""
+        size = self.size(path)
+
+        def fetch(start: int) -> None:
+            self.retrying(disk.write_at, target, start, self.read_range(path, start, min(start + BLOCK_BYTES, size)))
+
+        with ThreadPoolExecutor(1 if self.is_local else 16) as pool:
+            list(pool.map(fetch, range(0, size or 1, BLOCK_BYTES)))
+
+    def move(self, path: str, target: str) -> None:
+        """Give a file another name. One that is already gone is no error."""
+        with suppress(FileNotFoundError):
+            if self.is_local:
+                self.retrying(disk.make, Path(self.at(target)).parent)
+            self.retrying(shutil.move if self.is_local else self.fs.cp_file, self.at(path), self.at(target))
+        self.remove([path])
 
     def remove(self, paths: Sequence[str]) -> None:
-        """Delete files, and the folders that this leaves empty. One that is already gone is no error."""
+        """Delete files that the caller knows to be the run's own. One that is already gone is no error.
+
+        Folders that this empties go too, but not the top ones, which the user may have made or set up.
+        """
         for path in paths:
-            with suppress(FileNotFoundError):
-                _io(self.fs.rm_file, self.at(path))
-        if self.is_local:
-            for parent in sorted({p for path in paths for p in Path(path).parents[:-1]}, reverse=True):
-                with suppress(OSError):
-                    os.rmdir(self.at(str(parent)))
+            # No link is ever the run's own.
+            if not self.is_link(path):
+                with suppress(FileNotFoundError):
+                    self.retrying(self.fs.rm_file, self.at(path))
+        self.remove_if_empty(str(parent) for path in paths for parent in Path(path).parents[:-2])
+
+    def remove_if_empty(self, folders: Iterable[str]) -> None:
+        for folder in sorted(set(folders) if self.is_local else (), reverse=True):
+            with suppress(OSError):
+                os.rmdir(self.at(folder))
 
     @contextmanager
     def provisional(self) -> Iterator[None]:
@@ -238,46 +325,31 @@ class Folder:
                 for path in made:
                     os.rmdir(path)
 
-    @contextmanager
-    def _staged(self, path: str, data: bytes) -> Iterator[Path]:
-        staged = self.stage(path)
-        try:
-            with staged.open("wb") as stream:
-                stream.write(data)
-                stream.flush()
-                os.fsync(stream.fileno())
-            yield staged
-        finally:
-            staged.unlink(missing_ok=True)
+
+class _Ranges(io.IOBase):
+    """A file whose every read is a call of its own. It has no connection to lose, and no handle to go stale."""
+
+    def __init__(self, read_range: Callable[[int, int], bytes], size: int) -> None:
+        self._read_range, self._size, self._position = read_range, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read(self, count: int = -1) -> bytes:
+        data = self._read_range(self._position, self._size if count < 0 else min(self._position + count, self._size))
+        self._position += len(data)
+        return data
 
 
-def _io(call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A store's client has exceptions of its own, as for missing credentials. Callers expect only OSError."""
-    try:
-        return call(*args, **kwargs)
-    except OSError:
-        raise
-    except Exception as error:
-        raise OSError(str(error) or type(error).__name__) from error
-
-
-def _measure(path: str, stream: IO[bytes]) -> File:
+def _measure(path: str, stream: IO[bytes] | _Ranges) -> File:
     size = crc = 0
-    while block := stream.read(1 << 24):
+    while block := stream.read(BLOCK_BYTES):
         size, crc = size + len(block), zlib.crc32(block, crc)
     return File(path, size, crc)
-
-
-def _make(folder: Path) -> None:
-    if not folder.is_dir():
-        _make(folder.parent)
-        folder.mkdir(exist_ok=True)
-        _sync(folder.parent)
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import ValidationError
 
-from storage import events
+from storage import completeness, events, signatures
 from storage.errors import InputError
 from storage.folder import File, Folder
 from storage.log import Log
@@ -29,7 +29,10 @@ def read_record(folder: Folder) -> events.Record | None:
         if version <= events.FORMAT:
             return events.Record.model_validate_json(data)
     except (ValidationError, ValueError, KeyError, TypeError):
-        raise InputError(f"{folder.url}/{RECORD} is damaged, or is not Rollbook's") from None
+        raise InputError(
+            f"{folder.url}/{RECORD} is damaged, or is not Rollbook's. Restore it from a copy, or start a new run with "
+            "model.name set to one of the folders in models/"
+        ) from None
     raise InputError(f"{folder.url} has format {version}, and this Rollbook reads up to {events.FORMAT}: upgrade it")
 
 
@@ -44,7 +47,7 @@ class Evaluations:
     def refresh(self) -> None:
         for event in self._log.read():
             assert isinstance(event, events.Evaluation)
-            self._apply(event)
+            self.apply(event)
 
     def finished(self, step: int) -> bool:
         return step in self.latest and self.latest[step].state != "running"
@@ -56,7 +59,7 @@ class Evaluations:
             if self.latest.get(event.step) != after:
                 return False
             if self._log.append(event):
-                self._apply(event)
+                self.apply(event)
                 return True
 
     def best(self) -> int | None:
@@ -69,7 +72,7 @@ class Evaluations:
                 scores[step] = sum(values) / len(values)
         return max(scores, key=lambda step: (scores[step], step), default=None)
 
-    def _apply(self, event: events.Evaluation) -> None:
+    def apply(self, event: events.Evaluation) -> None:
         self.latest[event.step] = event
         if event.state == "done":
             self.done[event.step] = event
@@ -82,11 +85,16 @@ class History:
     looks at it, and keeps no copy.
     """
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: Folder, *, check: bool = True, read: bool = True) -> None:
+        """Refuses logs that the files show to be incomplete, unless a mere viewer asks for no `check`.
+
+        Without `read` it starts empty, for a caller that applies events itself.
+        """
         record = read_record(folder)
         if record is None:
             raise InputError(f"{folder.url} is not a run directory: it has no {RECORD}")
         self.folder, self.record = folder, record
+        folder.run_id = record.run_id
         self._log = Log(folder, "train")
 
         self.step = 0
@@ -99,6 +107,13 @@ class History:
         self.ended: events.Ended | None = None
         self.failed_since_step = False
         self.updated = record.time
+        self.last_saved: dict[str, int] = {}
+        """For "checkpoint" and "model", the highest step of any that was saved, even if it has been removed."""
+        self.pruning: events.Saved | None = None
+        """What the newest event has removed, so that its files may still be there."""
+        self.lost: set[str] = set()
+        """Committed files that a repair has given up."""
+        self._signers = {signatures.NO_DRIVER}
         self._retired: dict[str, None] = {}
 
         # These grow with the steps. A writer's history has only their recent entries: see `compact`.
@@ -109,7 +124,10 @@ class History:
         self._compacted_through = 0
         self._compacted_paths = array("q")
 
-        self.refresh()
+        if read:
+            self.refresh()
+        if read and check and (fault := completeness.missing_commits(self)):
+            raise InputError(f"{fault}. Nothing has been changed. {completeness.way_on(self)}")
 
     def refresh(self) -> None:
         """Apply what others have committed since this last looked."""
@@ -125,11 +143,16 @@ class History:
         return committed
 
     def apply(self, event: events.Event) -> None:
-        self.updated = event.time
+        self.updated, self.pruning = event.time, None
         match event:
             case events.Started():
                 self.starts.append(event)
                 self.ended = None
+                if event.repair:
+                    self._signers = {signatures.NO_DRIVER}
+                    self.lost.update(event.lost)
+                    self.parts = [part for part in self.parts if part.file.path not in self.lost]
+                self._signers.add(event.signer)
             case events.Generated():
                 self.parts += event.parts
             case events.Planned():
@@ -143,8 +166,9 @@ class History:
                 self._retired |= dict.fromkeys(planned.retired)
             case events.Saved():
                 self.saved[event.what][event.step] = event
+                self.last_saved[event.what] = max(event.step, self.last_saved.get(event.what, 0))
             case events.Removed():
-                self.saved[event.what].pop(event.step, None)
+                self.pruning = self.saved[event.what].pop(event.step, None)
             case events.Incident():
                 self.incidents.append(event)
             case events.Ended():
@@ -194,16 +218,20 @@ class History:
 
     def steps_after(self, step: int) -> list[tuple[events.Planned, events.Trained]]:
         """The plan and outcome of each step after `step`. Compacted ones are read from the log again."""
-        source = self if step >= self._compacted_through else History(self.folder)
+        source = self if step >= self._compacted_through else History(self.folder, check=False)
         return [(source.plans[n], source.outcomes[n]) for n in range(step + 1, self.step + 1)]
 
     def files(self) -> Iterator[File]:
-        """Every committed file that has not been removed, other than those of compacted entries."""
+        """Every committed file that has not been removed or given up, other than those of compacted entries."""
         yield from (part.file for part in self.parts)
         entries: list[events.Entry] = [*self.plans.values(), *self.outcomes.values(), *self.evaluations.done.values()]
         entries += [saved for by_step in self.saved.values() for saved in by_step.values()]
         for entry in entries:
-            yield from entry.committed()
+            yield from (file for file in entry.committed() if file.path not in self.lost)
+
+    def has_signed(self, path: str) -> bool:
+        """Whether one of this log's drivers or evaluators made that name. A copy of the run goes on under others."""
+        return signatures.signer_of(path, self.record.run_id) in self._signers
 
     def uncommitted(self, paths: Iterable[str]) -> list[str]:
         """Those of `paths` that are no part of the run. Two equal hashes could only spare a stray file."""

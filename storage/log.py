@@ -3,16 +3,19 @@
 log/NAME/00003/00000812.json    one event; 256 to a folder
 log/NAME/00003.jsonl.gz         a snapshot of that folder once it is full, so that opening takes few reads
 
-Manifests are never deleted: a gap would let a fenced writer commit into it.
+Manifests are never deleted: a gap would let a fenced writer commit into it. Only a repair cuts the end off, and a
+writer whose last manifest is gone commits no more.
 """
 
 import gzip
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 
 from pydantic import ValidationError
 
+from storage.errors import DamageError
 from storage.events import EVENT, Event
 from storage.folder import Folder
 
@@ -26,15 +29,15 @@ class Log:
         self._folder, self._path = folder, f"log/{name}"
         self._length = 0
         self._block: list[bytes] = []
+        self._last_commit: tuple[str, bytes] | None = None
 
     def read(self) -> Iterator[Event]:
         """The events that this object has not yet seen."""
         # Listed first, so that whatever a live writer adds meanwhile cannot look like a gap.
         at_least = 0 if self._length else self._listed_length()
         while True:
-            path = self._snapshot(self._length // BLOCK)
-            if not self._block and (packed := self._folder.get(path)) is not None:
-                yield from self._unpack(path, packed)
+            if not self._block and (lines := self._unpack(self._length // BLOCK)):
+                yield from [self._parse(self._snapshot(self._length // BLOCK), line) for line in lines]
                 self._length += BLOCK
                 continue
             path = self._manifest(self._length)
@@ -48,14 +51,44 @@ class Log:
 
     def append(self, event: Event) -> bool:
         """Commit `event` right after those seen. False if another writer got there first: `read` then yields it."""
-        line = event.model_dump_json().encode() + b"\n"
-        if not self._folder.create(self._manifest(self._length), line):
+        if self._last_commit and self._folder.get(self._last_commit[0]) != self._last_commit[1]:
+            raise self._folder.damage(self._last_commit[0], "it was removed or changed while this process was writing")
+        path, line = self._manifest(self._length), event.model_dump_json().encode() + b"\n"
+        if not self._folder.create(path, line):
             return False
+        self._last_commit = path, line
         if full := self._advance(line):
             # The event is committed, so the caller must hear so. Readers do without a snapshot that is missing.
             with suppress(OSError):
                 self._folder.write(self._snapshot(self._length // BLOCK - 1), gzip.compress(b"".join(full), 1, mtime=0))
         return True
+
+    def salvage(self) -> list[Event | None]:
+        """Every event that can still be read, at its number, with None for each manifest that is torn or missing."""
+        length, found = self._listed_length(), list[Event | None]()
+        for first in range(0, length, BLOCK):
+            numbers = range(first, min(first + BLOCK, length))
+            for line in self._unpack(first // BLOCK) or [self._folder.get(self._manifest(n)) or b"" for n in numbers]:
+                try:
+                    found.append(self._parse(self._path, line))
+                except DamageError:
+                    found.append(None)
+        return found
+
+    def cut(self, length: int, aside: str) -> None:
+        """Keep the first `length` events, and move the others into the folder `aside`."""
+        last = length // BLOCK
+        for number, line in zip(range(last * BLOCK, length), self._unpack(last), strict=False):
+            # That snapshot goes, so the manifests must stand in for it.
+            if self._folder.get(self._manifest(number)) != line:
+                self._folder.write(self._manifest(number), line)
+        # The newest first, which stops a live writer. That one may yet have added another.
+        while later := [path for number, path in sorted(self._listed(last), reverse=True) if number >= length]:
+            for path in later:
+                self._folder.move(path, f"{aside}/{path}")
+
+    def files(self) -> list[str]:
+        return [path for _, path in self._listed(0)]
 
     def _advance(self, line: bytes) -> list[bytes] | None:
         """Count one more manifest, and return its block if that is now full."""
@@ -67,20 +100,26 @@ class Log:
         return full
 
     def _listed_length(self) -> int:
-        for block in reversed([name for name in self._folder.names(self._path) if name.isdigit()]):
-            stems = (name.removesuffix(".json") for name in self._folder.names(f"{self._path}/{block}"))
-            if numbers := [int(stem) for stem in stems if stem.isdigit()]:
-                return max(numbers) + 1
-        return 0
+        return next((number + 1 for number, _ in self._listed(0)), 0)
 
-    def _unpack(self, path: str, packed: bytes) -> list[Event]:
+    def _listed(self, first_block: int) -> Iterator[tuple[int, str]]:
+        """Manifests and snapshots, newest first, each with the number of its last event. Strays are passed over."""
+        names = {f"{self._path}/{name}" for name in self._folder.names(self._path)}
+        blocks = {int(found[1]) for name in names if (found := re.search(r"/([0-9]{5})(\.jsonl\.gz)?$", name))}
+        for block in sorted((block for block in blocks if block >= first_block), reverse=True):
+            numbers, paths = range(block * BLOCK, (block + 1) * BLOCK), self._folder.walk(f"{self._path}/{block:05}")
+            if self._snapshot(block) in names:
+                yield numbers[-1], self._snapshot(block)
+            yield from ((n, self._manifest(n)) for n in reversed(numbers) if self._manifest(n) in paths)
+
+    def _unpack(self, block: int) -> list[bytes]:
+        """The lines of a snapshot. It is only a copy of the manifests, so one that is torn counts as absent."""
+        packed = self._folder.get(self._snapshot(block)) or b""
         try:
-            lines = gzip.decompress(packed).splitlines()
+            lines = gzip.decompress(packed).splitlines(keepends=True)
         except (OSError, EOFError, zlib.error):
-            lines = []
-        if len(lines) != BLOCK:
-            raise self._folder.damage(path, "delete it; it is only a copy of the manifests beside it")
-        return [self._parse(path, line) for line in lines]
+            return []
+        return lines if len(lines) == BLOCK else []
 
     def _parse(self, path: str, line: bytes) -> Event:
         try:

@@ -49,7 +49,7 @@ class Plan(Stored):
         return [row for update in self.updates for row in update.rows]
 
     def write(self, folder: Folder) -> File:
-        return folder.write(tables.new_path("plans", self.step, "json"), self.model_dump_json().encode())
+        return folder.write(folder.sign(tables.new_path("plans", self.step, "json")), self.model_dump_json().encode())
 
     @classmethod
     def read(cls, folder: Folder, file: File) -> "Plan":

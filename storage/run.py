@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Literal
 
+from storage.completeness import missing_commits
 from storage.errors import DamageError, InputError, nearest
 from storage.events import Evaluation, Trained
 from storage.folder import File, Folder
@@ -36,7 +37,7 @@ class Run:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._folder = Folder(path)
-        self._history = History(self._folder)
+        self._history = History(self._folder, check=False)
 
     def _now(self) -> History:
         self._history.refresh()
@@ -139,20 +140,21 @@ class Run:
         return f"{self.path}/{models[max(models) if step is None else step].path}"
 
     def verify(self) -> list[str]:
-        """Read every committed file, and say what is wrong with each that is damaged."""
+        """Read every committed file, and say what is wrong with each that is damaged, and with the log."""
 
         def check(file: File) -> str | None:
             try:
                 self._folder.verify(file)
             except DamageError as error:
-                return str(error)
+                return error.fault
             return None
 
         files = list(self._now().files())
         with ThreadPoolExecutor(8) as pool:
             faults = dict(zip(files, pool.map(check, files), strict=True))
         # A live run may have pruned a checkpoint meanwhile.
-        return [fault for file in self._now().files() if (fault := faults.get(file))]
+        found = [missing_commits(self._history), *(faults.get(file) for file in self._history.files())]
+        return list(filter(None, found))
 
     def _frame(self, files: list[File], schema: pa.Schema, text: str | None) -> dd.DataFrame:
         import dask
@@ -162,7 +164,7 @@ class Run:
 
         partitions: list[list[File]] = [[]]
         size = 0
-        for file in files:
+        for file in (file for file in files if file.path not in self._history.lost):
             if size >= PARTITION_BYTES or len(partitions[-1]) >= PARTITION_FILES:
                 partitions.append([])
                 size = 0

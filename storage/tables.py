@@ -1,6 +1,5 @@
 """The Parquet tables of a run: their columns, their paths, and checked reads."""
 
-import os
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -85,6 +84,7 @@ def new_path(table: str, number: int, suffix: str = "parquet") -> str:
 
 
 def write(folder: Folder, path: str, table: pa.Table) -> File:
+    """Write `table`. In a run its name gains a signature, so the path to commit is that of the result."""
     sink = pa.BufferOutputStream()
     tokens = "token_ids" in table.column_names
     pq.write_table(
@@ -99,7 +99,7 @@ def write(folder: Folder, path: str, table: pa.Table) -> File:
         write_page_checksum=True,
         store_schema=False,
     )
-    return folder.write(path, sink.getvalue().to_pybytes())
+    return folder.write(folder.sign(path), sink.getvalue().to_pybytes())
 
 
 def write_metrics(folder: Folder, table: str, step: int, metrics: Iterable[Metric]) -> File:
@@ -120,26 +120,26 @@ def read(
     Only the row groups that hold those rows are decoded. A column that the file predates is null.
     """
     whole = file.size <= SMALL_FILE or (columns is None and rows is None and query is None)
-    with pa.BufferReader(folder.read(file)) if whole else _open(folder, file) as source:
+
+    def read_from(source: Any) -> pa.Table:
+        parquet = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=not folder.is_local)
+        if not whole and not set(schema.names) <= {path[0] for path in parquet.reader.column_paths}:
+            # The file is old, or else its footer, which has no checksum of its own, is damaged.
+            folder.verify(file)
+        wanted = rows if query is None else query.rows(_decode(parquet, schema, query.columns, None))
+        return _decode(parquet, schema, schema.names if columns is None else columns, wanted)
+
+    if folder.is_local and not whole:
+        # Arrow reads a file of its own faster than one of Python's. `Folder` tries again, or says what is wrong.
+        with suppress(pa.ArrowInvalid, OSError), pa.OSFile(folder.at(file.path)) as source:
+            if source.size() == file.size:
+                return read_from(source)
+    with pa.BufferReader(folder.read(file)) if whole else folder.open(file) as source:
         try:
-            parquet = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=not folder.is_local)
-            if not whole and not set(schema.names) <= {path[0] for path in parquet.reader.column_paths}:
-                # The file is old, or else its footer, which has no checksum of its own, is damaged.
-                folder.verify(file)
-            if query is not None:
-                rows = query.rows(_decode(parquet, schema, query.columns, None))
-            return _decode(parquet, schema, schema.names if columns is None else columns, rows)
+            return read_from(source)
         except (pa.ArrowInvalid, OSError) as error:
             folder.verify(file)
             raise OSError(f"{folder.url}/{file.path}: {error}") from error
-
-
-def _open(folder: Folder, file: File) -> Any:
-    """Arrow reads a local file of its own faster than one of Python's. `Folder.open` says what is wrong with one."""
-    with suppress(FileNotFoundError):
-        if folder.is_local and os.path.getsize(path := folder.at(file.path)) == file.size:
-            return pa.OSFile(path)
-    return folder.open(file)
 
 
 def _decode(parquet: pq.ParquetFile, schema: pa.Schema, columns: Sequence[str], rows: Any) -> pa.Table:

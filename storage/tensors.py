@@ -11,6 +11,7 @@ from zarr.abc.store import ByteRequest
 from zarr.core.buffer import Buffer, BufferPrototype
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, WrapperStore
 
+from storage import urls
 from storage.folder import File, Folder
 
 GROUPS = ("tensors/zarr.json", "tensors/steps/zarr.json")
@@ -52,7 +53,7 @@ def _encode(array: np.ndarray) -> Iterator[tuple[str, bytes]]:
 
 def open_group(folder: Folder, files: Iterable[File]) -> zarr.Group:
     """The run's group, whose steps are those made of the committed `files`."""
-    url = f"{folder.url}/tensors"
+    url = urls.below(folder.address, "tensors")
     store = LocalStore(url, read_only=True) if folder.is_local else FsspecStore.from_url(url, read_only=True)
     committed = {file.path.removeprefix("tensors/"): file for file in files if file.path.startswith("tensors/")}
     return zarr.open_group(_Committed(store, folder, committed), mode="r", zarr_format=3)

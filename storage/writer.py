@@ -4,15 +4,14 @@ import os
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
-from storage import events, tensors
+from storage import events, layout, leftovers, tensors
 from storage.errors import InputError, RunError
 from storage.folder import Folder, unique
 from storage.history import RECORD, History, read_record
 
-SCRATCH = "scratch"
-# Whatever lies here uncommitted is a dead writer's. Evaluations, dumps and logs may be another live process's.
-SWEPT = ("trajectories/train", "plans", "ledger", "metrics", "tensors/steps", "checkpoints", "models", SCRATCH)
+SCRATCH = layout.SCRATCH
 # A launcher opens its job's logs and keys before the run begins.
 BEFORE_A_RUN = {"logs", "launch"}
 ATOMIC_STORES = {"s3", "gs", "abfs"}
@@ -25,6 +24,11 @@ class FencedError(RunError):
 def new_directory(label: str) -> str:
     """Where a run goes if the user has not said."""
     return f"runs/{label}-{time.strftime('%Y%m%d-%H%M%S')}"
+
+
+def new_place_aside() -> str:
+    """Where in a run directory files go that are in the way, and may not be deleted."""
+    return f"{layout.SET_ASIDE}/{time.strftime('%Y%m%d-%H%M%S')}-{unique()}"
 
 
 def check_target(folder: Folder) -> events.Record | None:
@@ -57,7 +61,7 @@ def check_new(folder: Folder) -> None:
 
 def check_resumable(record: events.Record, url: str) -> events.Pins:
     """The pins of a run that training may go on in."""
-    if record.command not in ("train", "reproduce") or record.pins is None:
+    if not record.trains or record.pins is None:
         raise InputError(f"{url} was made by `rollbook {record.command}`, so it cannot be trained on: replay it")
     return record.pins
 
@@ -74,6 +78,17 @@ def _check_commits(folder: Folder) -> None:
         raise InputError(f"{folder.url} cannot commit safely: {winners} of 4 racing writers created the same file")
 
 
+def take_over(history: History, origin: events.Origin, **more: Any) -> events.Started:
+    """Commit that this process drives the run from now on."""
+    fields = {name: getattr(origin, name) for name in events.Origin.model_fields} | more
+    while True:
+        history.refresh()
+        number = len(history.starts) + 1
+        started = events.Started(writer=number, host=socket.gethostname(), pid=os.getpid(), **fields)
+        if history.append(started):
+            return started
+
+
 class Writer:
     """A driver's right to commit to a run, until a newer driver takes it. It owns the driver's `History`."""
 
@@ -82,64 +97,82 @@ class Writer:
 
         A caller that has read that run's `history` hands it over, so that the log is folded only once.
         """
-        self.folder = folder
-        # The folder may have been emptied since.
-        history = history if history and history.record == read_record(folder) else None
+        self.folder, folder.run_id = folder, record.run_id
+        existing = read_record(folder)
+        # The folder may have been emptied since `history` was read.
+        history = history if history and history.record == existing else History(folder) if existing else None
         try:
             if not folder.is_local:
                 _check_commits(folder)
-            folder.create(RECORD, record.model_dump_json(indent=2).encode())
+            if not existing:
+                folder.create(RECORD, record.model_copy(update={"signed": True}).model_dump_json(indent=2).encode())
         except OSError as error:
             raise InputError(f"{folder.url} cannot be written: {error.strerror or error}") from None
         self.history = history or History(folder)
         self.record = self.history.record
         if self.record.run_id != record.run_id:
             raise InputError(f"another run has just been started in {folder.url}")
-        found = self._listing()
-        self._started = self._take_over(record)
-        self._sweep(found)
+        self._user_made_scratch = SCRATCH in folder.names() and not folder.walk(SCRATCH)
+        self.history.refresh()
+        found, pruning = leftovers.listing(self.history), self.history.pruning
+        self._started = take_over(self.history, record)
+        folder.signer = self.history.folder.signer = self._started.signer
+        self._sweep(found, pruning)
         tensors.create_groups(folder)
 
     def commit(self, event: events.Event) -> None:
         """Add `event` to the log and to `history`, or raise FencedError."""
+        if isinstance(event, events.Planned):
+            self._commit_plan(event)
+        elif isinstance(event, events.Saved):
+            self._commit_saved(event)
+        else:
+            self._append(event)
+
+    def remove(self, saved: events.Saved) -> None:
+        self.commit(events.Removed(what=saved.what, step=saved.step))
+        leftovers.remove_saved(self.folder, saved)
+
+    def end(self, event: events.Ended) -> None:
+        """Commit how the run ended, and delete the files that were written for it and never committed."""
+        found, pruning = leftovers.listing(self.history), self.history.pruning
+        self.commit(event)
+        self._sweep(found, pruning)
+        self.folder.remove_if_empty([] if self._user_made_scratch else [SCRATCH])
+
+    def _append(self, event: events.Event) -> None:
         self._check_not_fenced()
         while not self.history.append(event):
             self.history.refresh()
             self._check_not_fenced()
-        if isinstance(event, events.Saved) and event.what == "checkpoint":
+
+    def _commit_plan(self, planned: events.Planned) -> None:
+        """A step's tensors have fixed names, and the trainer would take any that are there already for this plan's."""
+        found = [path for path in self.folder.walk(f"tensors/steps/{planned.step}") if layout.tensors_step(path)]
+        are_own, aside = planned.step in self.history.plans, new_place_aside()
+        for path in [] if are_own else found:
+            self._check_not_fenced(look=True)
+            self.folder.move(path, f"{aside}/{path}")
+        self._append(planned)
+        self.folder.remove(self.history.uncommitted(found) if are_own else [])
+
+    def _commit_saved(self, saved: events.Saved) -> None:
+        paths = [file.path for file in saved.files]
+        self._append(saved.model_copy(update={"stamps": {path: self.folder.stamp(path) or "" for path in paths}}))
+        self.folder.remove([self.folder.receipt(path) for path in paths])
+        if saved.what == "checkpoint":
             # A recovery starts from this checkpoint, so the driver's memory need not grow with the steps before it.
-            self.history.compact(through=event.step)
+            self.history.compact(through=saved.step)
 
-    def remove(self, saved: events.Saved) -> None:
-        self.commit(events.Removed(what=saved.what, step=saved.step))
-        self.folder.remove([file.path for file in saved.files])
-
-    def end(self, event: events.Ended) -> None:
-        """Commit how the run ended, and delete the files that were written for it and never committed."""
-        found = self._listing()
-        self.commit(event)
-        self._sweep(found)
-
-    def _take_over(self, origin: events.Origin) -> events.Started:
-        fields = {name: getattr(origin, name) for name in events.Origin.model_fields}
-        while True:
+    def _check_not_fenced(self, look: bool = False) -> None:
+        if look:
             self.history.refresh()
-            number = len(self.history.starts) + 1
-            started = events.Started(writer=number, host=socket.gethostname(), pid=os.getpid(), **fields)
-            if self.history.append(started):
-                return started
-
-    def _check_not_fenced(self) -> None:
         if (newest := self.history.starts[-1]) is not self._started:
             driver = f"process {newest.pid} on {newest.host}"
             raise FencedError(f"a newer driver ({driver}) has taken over {self.folder.url}")
 
-    def _listing(self) -> list[str]:
-        # Taken before a commit that proves this to be the newest writer, so it holds no file of a newer one.
-        paths = [path for part in SWEPT for path in self.folder.walk(part)]
-        paths += [path for path in self.folder.walk("log/train") if "/." in path]
-        paths += [f"tensors/{name}" for name in self.folder.names("tensors") if name.startswith(".")]
-        return paths + [name for name in self.folder.names() if name.startswith(f".{RECORD}.")]
-
-    def _sweep(self, found: list[str]) -> None:
-        self.folder.remove([path for path in self.history.uncommitted(found) if path not in tensors.GROUPS])
+    def _sweep(self, found: list[str], pruning: events.Saved | None) -> None:
+        """`found` was listed before a commit that proved this the newest writer, so it holds no file of a newer one."""
+        if pruning:
+            leftovers.remove_saved(self.folder, pruning)
+        leftovers.sweep(self.history, found)

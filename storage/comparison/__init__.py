@@ -11,6 +11,7 @@ from typing import Any
 import dask
 from dask.system import CPU_COUNT
 
+from storage import urls
 from storage.comparison import arrays, steps
 from storage.comparison.arrays import Job
 from storage.comparison.result import Comparison, Location, Tensor, merge
@@ -61,9 +62,9 @@ def compare(a: Source, b: Source, *, atol: float = 0.0, rtol: float = 0.0) -> Co
 
 
 def _open(source: Source) -> tuple[str, History | None, dict[str, zarr_io.Dumped]]:
-    folder = Folder(source.path if isinstance(source, Run) else source)
+    folder = Folder(source._folder.address if isinstance(source, Run) else source)
     if read_record(folder):
-        return folder.url, History(folder), zarr_io.find(Folder(f"{folder.url}/{IN_RUN}"))
+        return folder.url, History(folder, check=False), zarr_io.find(Folder(urls.below(folder.address, IN_RUN)))
     if folder.get(zarr_io.META) is None or not (found := zarr_io.find(folder)):
         raise InputError(f"{folder.url} is neither a run directory (it has no {RECORD}) nor a folder of dumps")
     return folder.url, None, found

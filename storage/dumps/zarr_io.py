@@ -28,6 +28,9 @@ from storage.tensors import CHUNK
 
 META = "zarr.json"
 _NODE = re.compile(r"(-?\d+)/([^/]+)/([^/]+)/([^/]+)/(\d+)((?:/[^/]+)*)/zarr\.json")
+# Below STEP/ROLE/RANK: metadata and chunks, whole or staged. Whatever else lies there is not a dump's.
+_WRITTEN = re.compile(r"[^/]+/(zarr\.json|\d+/([^/]+/)*(zarr\.json|c(/\d+)*))|.*/\.[^/]+-[0-9a-f]{8}\.staged")
+_DUMP_AGAIN = "Restore it from a copy, or dump it again"
 Block = tuple[slice, ...]
 
 
@@ -142,7 +145,7 @@ def _claim(folder: Folder, tags: Tags, name: str) -> str:
     found = folder.get(f"{owner}/{META}")
     if found is None or (tags.attempt and found != mark):
         if found is not None:
-            stale = set(folder.walk(owner)) - {f"{owner}/{META}"}
+            stale = [file for file in folder.walk(owner) if _WRITTEN.fullmatch(file.removeprefix(f"{owner}/"))]
             folder.remove(sorted(stale, key=lambda file: (not file.endswith(META), file.count("/"))))
         for depth in range(3):
             if folder.get(above := "/".join([*parts[:depth], META])) is None:
@@ -207,13 +210,13 @@ class Dumped:
         key = "/".join(["c", *(str(part.start // size) for part, size in chunk)])
         # Zarr itself would read a lost chunk as zeros.
         if (data := self.folder.get(f"{self.path}/{key}")) is None:
-            raise self.folder.damage(f"{self.path}/{key}", "it is missing")
+            raise self.folder.damage(f"{self.path}/{key}", "it is missing", _DUMP_AGAIN)
         wrap = default_buffer_prototype().buffer.from_bytes
         try:
             store = MemoryStore({META: wrap(self.meta), key: wrap(data)})
             return np.asarray(zarr.open_array(store, mode="r", zarr_format=3)[block])
         except ValueError:
-            raise self.folder.damage(f"{self.path}/{key}", "its checksum is wrong") from None
+            raise self.folder.damage(f"{self.path}/{key}", "its checksum is wrong", _DUMP_AGAIN) from None
 
 
 def find(folder: Folder) -> dict[str, Dumped]:

@@ -13,14 +13,18 @@ RECORD = events.Record(run_id="r")
 STATE = ("step", "cursor", "starts", "saved", "ended", "failed_since_step", "updated")
 
 
+def write(writer, path):
+    return writer.folder.write(writer.folder.sign(path), b"")
+
+
 def generate(writer, position):
-    file = writer.folder.write(f"trajectories/train/{position}", b"")
+    file = write(writer, f"trajectories/train/{position}")
     writer.commit(events.Generated(parts=[events.Part(file=file, rows=0, positions=[position])]))
 
 
 def take_step(writer, step, **changes):
     """Step n trains position n - 1, and position n is generated ahead of it."""
-    plan, ledger, metrics = (writer.folder.write(f"{table}/{step}", b"") for table in ("plans", "ledger", "metrics"))
+    plan, ledger, metrics = (write(writer, f"{table}/{step}") for table in ("plans", "ledger", "metrics"))
     generate(writer, step)
     writer.commit(events.Planned(step=step, plan=plan, ledger=ledger, cursor=step, **changes))
     writer.commit(events.Incident(step=step, role="trainer", message="the gradient was not finite"))
@@ -28,7 +32,7 @@ def take_step(writer, step, **changes):
 
 
 def save(writer, what, step):
-    file = writer.folder.write(f"{what}s/{step}", b"")
+    file = write(writer, f"{what}s/{step}")
     writer.commit(saved := events.Saved(what=what, step=step, path=file.path, files=[file]))
     return saved
 
@@ -80,10 +84,10 @@ def test_a_fall_back_to_an_older_checkpoint_still_finds_every_step(writer, check
     assert writer.history.steps_after(checkpoint) == expected
 
 
-def test_the_last_sweep_removes_strays_and_spares_the_files_of_compacted_steps(writer):
+def test_the_last_sweep_removes_leftovers_and_spares_the_files_of_compacted_steps(writer):
     committed = set(writer.folder.walk(""))
-    for stray in ("plans/1-again", "trajectories/train/late", "checkpoints/half", "scratch/weights"):
-        writer.folder.write(stray, b"")
+    for leftover in ("plans/1-again", "trajectories/train/late", "checkpoints/half", "scratch/weights"):
+        write(writer, leftover)
     writer.end(events.Ended(status="finished"))
     (added,) = set(writer.folder.walk("")) ^ committed
     assert added.startswith("log/train/")
@@ -94,7 +98,7 @@ def test_a_writer_catches_up_on_what_was_committed_after_its_history_was_read(wr
     take_step(writer, 7)
     newer = Writer(writer.folder, RECORD, history)
     assert (newer.history, history.step, history.starts[-1].writer) == (history, 7, 2)
-    assert writer.folder.get("plans/7") is not None
+    assert writer.folder.holds(history.plans[7].plan)
 
 
 def test_a_history_of_a_run_that_has_since_been_deleted_is_not_used(writer):
@@ -119,4 +123,4 @@ def test_a_commit_counts_though_its_snapshot_cannot_be_written(tmp_path, monkeyp
     in_the_way.rmdir()
     writer.end(events.Ended(status="finished"))
     assert writer.history.parts == History(writer.folder).parts != []
-    assert writer.folder.get("trajectories/train/0") is not None
+    assert writer.folder.holds(writer.history.parts[0].file)

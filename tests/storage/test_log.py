@@ -40,6 +40,8 @@ def store_rows(writer, name, count=3):
 
 
 def store_step(writer, step):
+    plan = writer.folder.measure("run.json")
+    writer.commit(events.Planned(step=step, plan=plan, ledger=plan, cursor=0))
     files = tensors.write_step(writer.folder, step, {"logprobs": np.full(4, float(step))})
     writer.commit(events.Trained(step=step, applied=[], execution=None, metrics=[], files=files))
 

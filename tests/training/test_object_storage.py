@@ -1,25 +1,30 @@
 """Runs in a bucket of SeaweedFS's S3 server, reached directly or through a proxy that misbehaves."""
 
-import http.client
 import os
 import socket
 import threading
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import s3fs
 from transformers import AutoModelForCausalLM
 
 from dataflow import devices
-from storage import open_run
+from storage import open_run, retries, tables
 from storage.errors import InputError
-from storage.folder import Folder
+from storage.folder import File, Folder
+from storage.history import History
+from storage.log import Log
+from storage.repair import repair
+from tests.flaky import CUT, LOST, Proxy
 from tests.programs import find, free_ports, point_at, running
 from tests.runs import TASK, history, table, until, weights
+from tests.storage.driven import Driver, contents, plant_strays
 from training.cli import execute
 
 
@@ -71,36 +76,9 @@ def bucket(server, client):
 
 @pytest.fixture
 def proxy(server):
-    """`proxy.fault(request)` may change the request, or give a status to answer with, or 0 to lose the answer."""
-
-    class Handler(BaseHTTPRequestHandler):
-        protocol_version = "HTTP/1.1"
-
-        def relay(self):
-            body, status = self.rfile.read(int(self.headers.get("Content-Length", 0))), front.fault(self)
-            data, headers = b"", [("Content-Length", "0")]
-            if not status:
-                upstream = http.client.HTTPConnection("127.0.0.1", server[0])
-                upstream.request(self.command, self.path, body, dict(self.headers))
-                answer = upstream.getresponse()
-                data, headers = answer.read(), answer.getheaders()
-                upstream.close()
-            self.close_connection = True
-            if status != 0:
-                self.send_response_only(status or answer.status)
-                for name, value in [*headers, ("Connection", "close")]:
-                    if name != "Transfer-Encoding":
-                        self.send_header(name, value)
-                self.end_headers()
-                self.wfile.write(data)
-
-        do_GET = do_HEAD = do_PUT = do_DELETE = relay
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as front:
-        threading.Thread(target=front.serve_forever, args=(0.02,), daemon=True).start()
-        point_at({"AWS_ENDPOINT_URL": f"http://127.0.0.1:{front.server_port}"})
+    with Proxy(server[0]) as front:
+        point_at({"AWS_ENDPOINT_URL": front.url})
         yield front
-        front.shutdown()
     point_at(server[1])
 
 
@@ -194,7 +172,7 @@ def resign(request):
         request.headers.replace_header(name, signed.headers[name])
 
 
-@pytest.mark.parametrize("status", [500, 503, 409, 0])
+@pytest.mark.parametrize("status", [500, 503, 409, LOST])
 def test_a_commit_outlives_a_passing_error(proxy, status):
     faults = [status]
     proxy.fault = lambda request: faults.pop() if faults and request.command == "PUT" else None
@@ -205,7 +183,7 @@ def test_a_commit_outlives_a_passing_error(proxy, status):
 
 
 def test_a_read_outlives_a_passing_error(proxy):
-    faults = [0, 503]
+    faults = [LOST, 503]
     proxy.fault = lambda request: faults.pop() if faults else None
     assert Folder("s3://runs").get("first").startswith(b"This")
     assert not faults
@@ -229,16 +207,90 @@ def test_the_clients_own_errors_are_messages(server, refusal, variables, message
         point_at(before)
 
 
-def test_a_store_that_goes_away_raises_os_errors(proxy):
+@pytest.fixture
+def impatient(proxy, monkeypatch):
+    """The proxy, behind a client that tries nothing again by itself, and with no pauses."""
+    monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
+    monkeypatch.setattr(retries, "PAUSES", (0,) * len(retries.PAUSES))
     point_at({"AWS_MAX_ATTEMPTS": "1"})
-    try:
-        proxy.fault = lambda request: None
-        folder = Folder("s3://runs/away")
-        stream = folder.open(folder.write("file", b"data"))
-        proxy.shutdown()
-        proxy.server_close()
-        for call in (stream.read, folder.names, lambda: folder.create("x", b"x"), lambda: folder.remove(["file"])):
-            with pytest.raises(OSError, match="Could not connect"):
-                call()
-    finally:
-        point_at({"AWS_MAX_ATTEMPTS": None})
+    yield proxy
+    point_at({"AWS_MAX_ATTEMPTS": None})
+
+
+def test_one_cut_connection_does_not_end_a_read_of_60_mib(proxy):
+    data, faults = bytes(range(256)) * (60 << 12), [CUT]
+    folder = Folder("s3://runs/large")
+    file = folder.write("weights", data)
+    proxy.fault = lambda request: faults.pop() if faults and request.command == "GET" else None
+    assert (zlib.crc32(folder.read(file)), faults) == (file.crc32, [])
+    folder.remove([file.path])
+
+
+@pytest.mark.parametrize("fault", [CUT, LOST, 500, 503, 429])
+def test_every_kind_of_call_outlives_a_passing_fault(impatient, fault, tmp_path, monkeypatch):
+    monkeypatch.setattr("storage.folder.BLOCK_BYTES", 100_000)
+    folder, struck = Folder(f"s3://runs/flaky-{fault}"), []
+
+    def outlived(call, *args, method="GET", **kwargs):
+        faults = [fault]
+        impatient.fault = lambda request: faults.pop() if faults and request.command == method else None
+        result = call(*args, **kwargs)
+        struck.append(not faults)
+        return result
+
+    def download(path):
+        with folder.local([path]) as (copy,):
+            return Path(copy).read_bytes()
+
+    ids = np.random.default_rng(0).integers(0, 2**31, 40_000)
+    rows = pa.Table.from_pylist([{"position": 7, "token_ids": ids}], tables.TRAJECTORIES)
+    file = outlived(tables.write, folder, "rows.parquet", rows, method="PUT")
+    data = outlived(folder.read, file)
+    assert outlived(tables.read, folder, file, columns=["position"]).to_pylist() == [{"position": 7}]
+    assert outlived(download, file.path) == data
+    (staged := folder.stage("again")).write_bytes(data)
+    assert outlived(folder.seal, staged, "again", method="PUT") == File("again", file.size, file.crc32)
+    assert outlived(folder.holds, file._replace(path="again"), method="HEAD")
+    assert outlived(folder.create, "claim", b"first", method="PUT")
+    assert not outlived(folder.create, "claim", b"second", method="PUT")
+    assert not outlived(folder.create, "claim", b"third")
+    outlived(folder.remove, ["again"], method="DELETE")
+    assert outlived(folder.names) == outlived(folder.walk, "") == ["claim", "rows.parquet"]
+    assert (folder.get("claim"), struck) == (b"first", [True] * 12)
+
+
+@pytest.mark.parametrize(("status", "attempts"), [(403, 1), (400, 1), (507, 1), (501, 1), (503, 8)])
+def test_only_what_may_pass_is_tried_again_and_not_for_ever(impatient, status, attempts):
+    seen = []
+    impatient.fault = lambda request: seen.append(request.command) or status
+    with pytest.raises(OSError):
+        Folder("s3://runs/refused").write("file", b"")
+    assert seen == ["PUT"] * attempts
+
+
+def test_a_bucket_keeps_the_users_files_and_is_repaired_like_a_disk(server):
+    folder = Folder("s3://runs/strays")
+    driver = Driver(folder).step(save=True)
+    driver.leave_unfinished_work()
+    strays = plant_strays(driver)
+    Driver(folder).step(save=True).end()
+    left = contents(folder)
+    assert {path: left.get(path) for path in strays} == strays
+    own = {file.path for file in History(folder).files()}
+    assert [path for path in left.keys() - strays - own if not path.startswith(("log/", "tensors/", "run.json"))] == []
+
+    folder.remove(Log(folder, "train").files()[:7])
+    with pytest.raises(InputError, match="is incomplete"):
+        Driver(folder)
+    done = repair(folder)
+    assert (done.history.step, len(done.past_the_cut), open_run(folder.url).verify()) == (1, 2, [])
+    assert [folder.get(f"{done.aside}/{path}") for path in done.moved] == [left[path] for path in done.moved] != []
+
+
+def test_a_store_that_goes_away_raises_os_errors(impatient):
+    folder = Folder("s3://runs/away")
+    stream = folder.open(folder.write("file", b"data"))
+    impatient.close()
+    for call in (stream.read, folder.names, lambda: folder.create("x", b"x"), lambda: folder.remove(["file"])):
+        with pytest.raises(OSError, match="Could not connect"):
+            call()

@@ -3,7 +3,7 @@
 rollbook show RUN                                   status, reward, evaluations, time and warnings
 rollbook show RUN --step 12                         that step's rollouts, then its evaluation's
 rollbook show RUN --query 'not passed and epoch>0'  the newest rollouts that match
-rollbook show RUN --verify                          check every committed file; exits with 1 if one is damaged
+rollbook show RUN --verify                          check the log and every committed file; exits with 1 on damage
 """
 
 import argparse
@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from storage.completeness import missing_commits, way_on
     from storage.run import Run
     from storage.views.overview import Overview
     from storage.views.text import rollout_text, summary
@@ -43,10 +44,16 @@ def run(args: argparse.Namespace) -> int:
     finally:
         gc.enable()
     history = opened._now()
+    incomplete = missing_commits(history)
     if args.verify:
         faults, count = opened.verify(), len(set(history.files()))
-        print(plain("\n".join([*faults, f"{len(faults) or 'None'} of {count:,} committed files are damaged."])))
+        damaged = sum(fault != incomplete for fault in faults)
+        print(plain("\n".join([*faults, f"{damaged or 'None'} of {count:,} committed files are damaged."])))
+        if faults:
+            print(plain(way_on(history)))
         return int(bool(faults))
+    if incomplete:
+        print(plain(f"Warning: {incomplete}. {way_on(history)}"), file=sys.stderr)
     if not searches:
         print(summary(Overview(history)))
         return 0

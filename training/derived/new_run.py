@@ -4,17 +4,20 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from storage import tables
+from storage import layout, tables, tensors
 from storage.errors import InputError
 from storage.events import Ended, Evaluation, Metric, Part, Planned, Record, Trained
 from storage.folder import Folder
 from storage.groups import Group, Row
+from storage.history import RECORD
 from storage.ledger import Verdict, write_ledger
+from storage.log import Log
 from storage.plan import Plan
 from storage.writer import Writer, check_new
 from training.metrics import as_metrics, evaluation_metrics, plan_metrics
 
 _NEED_TOKENS = ("length_", "truncated_", "generated_", "staleness_", "score_")
+_FOLDERS = {"log", "tensors", *(table.partition("/")[0] for table in layout.TABLES)}
 
 
 class TextVerdict(Verdict):
@@ -33,7 +36,7 @@ def check_out(out: Folder, source: Folder) -> None:
 @contextmanager
 def new_run(folder: Folder, record: Record) -> Iterator[Writer]:
     """A run that is finished when the block ends. It cannot be resumed, so an error leaves nothing of it."""
-    before = set(folder.walk(""))
+    before = set(folder.names())
     with folder.provisional():
         writer = Writer(folder, record)
         try:
@@ -41,8 +44,18 @@ def new_run(folder: Folder, record: Record) -> Iterator[Writer]:
             writer.end(Ended(status="finished"))
         except BaseException:
             with suppress(OSError):
-                folder.remove(sorted(set(folder.walk("")) - before))
+                _take_back(writer)
+                folder.remove_if_empty(set(folder.names()) & _FOLDERS - before)
             raise
+
+
+def _take_back(writer: Writer) -> None:
+    """Delete the run's own files. The user may have put others there meanwhile."""
+    folder = writer.folder
+    # This goes first, since workers write only while it is there.
+    folder.remove([RECORD])
+    signed = filter(writer.history.has_signed, folder.walk(""))
+    folder.remove([*signed, *Log(folder, "train").files(), *Log(folder, "eval").files(), *tensors.GROUPS])
 
 
 def _measured(writer: Writer, metrics: Sequence[Metric]) -> list[Metric]:

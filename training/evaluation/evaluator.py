@@ -6,14 +6,14 @@ import tempfile
 from collections import deque
 from collections.abc import Sequence
 from contextlib import ExitStack
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 
 from rollout.data.prompts import Prompts
 from rollout.engines.config import ADAPTER
 from rollout.records import Sampling
 from rollout.worker import Batch, Draw, WrittenBatch
-from storage import tables
+from storage import layout, tables
 from storage.errors import InputError, RunError
 from storage.events import Evaluation, Metric, Part, Saved
 from storage.history import History
@@ -106,10 +106,16 @@ class Evaluator:
             return Evaluation(step=step, state="failed", error=str(error))
 
     def _files_of(self, step: int) -> list[str]:
-        folders = (tables.new_path(table, step).rpartition("/")[0] for table in ("trajectories/eval", "evals"))
-        return [
-            f"{at}/{name}" for at in folders for name in self._folder.names(at) if name.lstrip(".")[:7] == f"{step:06}-"
-        ]
+        """What this run's evaluators have written for `step`, whole or staged."""
+        folders = (tables.new_path(table, step).rpartition("/")[0] for table in layout.EVALUATION_TABLES)
+        paths = (path for at in folders for path in self._folder.walk(at) if self._history.has_signed(path))
+        return [path for path in paths if path.rpartition("/")[2].lstrip(".").startswith(f"{step:06}-")]
+
+    def _new_output(self, step: int) -> str:
+        """What an earlier attempt's command left is not ours to delete, nor to be read as this one's result."""
+        taken = {name.removesuffix(".log") for name in self._folder.names("logs")}
+        names = (f"eval-{step:06}" + f"-{attempt}" * (attempt > 1) for attempt in count(1))
+        return f"logs/{next(name for name in names if name not in taken)}"
 
     async def _sample(self, step: int, model: Saved | None, pool: GeneratorPool) -> tuple[list[Metric], list[Part]]:
         await pool.load_weights(step, _weight_files(model) if model and pool.version != step else [])
@@ -158,7 +164,7 @@ class Evaluator:
         return written
 
     async def _command(self, step: int, saved: Saved | None) -> list[Metric]:
-        folder, pins, name = self._folder, self._inputs.pins, f"logs/eval-{step:06}"
+        folder, pins, name = self._folder, self._inputs.pins, self._new_output(step)
         with ExitStack() as stack:
             model = str(model_folder(pins.model, pins.revision))
             if saved:
@@ -168,7 +174,6 @@ class Evaluator:
             output = Path(
                 folder.at(name) if folder.is_local else f"{stack.enter_context(tempfile.TemporaryDirectory())}/out"
             )
-            folder.remove(folder.walk(name))
             output.mkdir(parents=True, exist_ok=True)
             log = output.with_suffix(".log")
             try:

@@ -1,0 +1,203 @@
+"""Saving what can be saved of a damaged run: the longest start of its log that training can go on from.
+
+Nothing is deleted. Manifests and tables past the cut are moved aside, and checkpoints and models stay where they are.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cache
+
+from storage import events, layout, tensors
+from storage.completeness import missing_commits
+from storage.errors import DamageError, RunError
+from storage.folder import RECEIPT, File, Folder
+from storage.history import History
+from storage.log import Log
+from storage.plan import Plan
+from storage.writer import check_target, new_place_aside, take_over
+
+
+@dataclass
+class Repair:
+    """What a repair does, or with `dry_run` would do."""
+
+    history: History
+    """The run as it is afterwards."""
+    causes: list[str] = field(default_factory=list)
+    """What was wrong. With none, nothing is changed."""
+    aside: str = ""
+    cut_at: int | None = None
+    """The number of the first manifest that is set aside, if any is."""
+    moved: list[str] = field(default_factory=list)
+    lost: list[str] = field(default_factory=list)
+    """Committed files that are damaged, and that the run can go on without."""
+    dropped: list[events.Saved] = field(default_factory=list)
+    restored: list[events.Saved] = field(default_factory=list)
+    past_the_cut: list[str] = field(default_factory=list)
+    """The folders of intact checkpoints and models that are no longer part of the run."""
+
+
+def repair(folder: Folder, dry_run: bool = False) -> Repair:
+    """Make the run in `folder` one that verifies and resumes. A live driver stops at its next commit."""
+    check_target(folder)
+    found = _Survey(folder)
+    if found.repair.causes and not dry_run:
+        found.carry_out()
+    return found.repair
+
+
+class _Survey:
+    """Reads a whole run, and decides what to keep. Only `carry_out` writes."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._folder, self._holds = folder, cache(folder.holds)
+        self._train, self._eval = Log(folder, "train").salvage(), Log(folder, "eval").salvage()
+        causes = self._log_faults()
+        self._length = [*self._train, None].index(None)
+        while blocking := self._first_untrainable(history := self._fold()):
+            causes.append(f"step {blocking.step} cannot be trained again, because its plan or rows are damaged")
+            self._length = self._train.index(blocking)
+
+        saved = [one for by_step in history.saved.values() for one in by_step.values()]
+        with ThreadPoolExecutor(8) as pool:
+            files = list(history.files())
+            damaged = {file.path for file, held in zip(files, pool.map(self._holds, files), strict=True) if not held}
+        causes += [f"{len(damaged):,} committed file(s) are missing or damaged"] * bool(damaged)
+        lost = sorted(damaged.difference(file.path for one in saved for file in one.files))
+        cut_at = self._length if self._length < len(self._train) else None
+        self.repair = Repair(history, causes, new_place_aside(), cut_at, lost=lost)
+        if causes:
+            self.repair.dropped = [one for one in saved if not all(map(self._holds, one.files))]
+            self.repair.moved = [*self._cut_off_files(history), *filter(folder.stamp, lost)]
+            self._sort_saved(history)
+
+    def carry_out(self) -> None:
+        folder, done = self._folder, self.repair
+        kept = [
+            result.model_copy(update={"parts": [part for part in result.parts if self._holds(part.file)]})
+            for result in self._evaluations(done.history)
+        ]
+        same = next((n for n, event in enumerate(self._eval) if kept[n : n + 1] != [event]), len(kept))
+        Log(folder, "train").cut(self._length, done.aside)
+        Log(folder, "eval").cut(same, done.aside)
+        before, history = done.history, History(folder, check=False)
+        # The settings to resume with are the newest, even if they were given past the cut.
+        origins = [history.record, *(event for event in self._train if isinstance(event, events.Started))]
+        take_over(history, origins[-1], repair=True, lost=done.lost)
+        for result in kept[same:]:
+            history.evaluations.commit(result, after=history.evaluations.latest.get(result.step))
+        with ThreadPoolExecutor(1 if folder.is_local else 8) as pool:
+            list(pool.map(lambda path: folder.move(path, f"{done.aside}/{path}"), done.moved))
+        tensors.create_groups(folder)
+        finished = before.ended and before.ended.status == "finished" and not done.dropped
+        closing: list[events.Event] = [events.Removed(what=one.what, step=one.step) for one in done.dropped]
+        for event in (*closing, *done.restored, events.Ended(status="finished" if finished else "stopped")):
+            if not history.append(event):
+                raise RunError(f"another process is writing to {folder.url}: stop it, then {folder.repair_command}")
+        done.history = history
+
+    def _log_faults(self) -> list[str]:
+        try:
+            return list(filter(None, [missing_commits(History(self._folder, check=False))]))
+        except DamageError as error:
+            return [error.fault]
+
+    def _fold(self) -> History:
+        history = History(self._folder, read=False)
+        for event in filter(None, self._train[: self._length]):
+            history.apply(event)
+        for result in self._evaluations(history):
+            history.evaluations.apply(result)
+        return history
+
+    def _evaluations(self, history: History) -> list[events.Evaluation]:
+        """Each step's stands alone, so those after a lost manifest are kept too."""
+        results = [event for event in self._eval if isinstance(event, events.Evaluation)]
+        done = {result.step for result in results if result.state == "done"}
+        results = [result for result in results if result.state != "logged" or result.step in done]
+        return [result for result in results if result.step <= history.step or not history.record.trains]
+
+    def _first_untrainable(self, history: History) -> events.Planned | None:
+        """The first plan after the newest intact checkpoint that a trainer could not read."""
+        checkpoints = history.saved["checkpoint"]
+        start = max((step for step, one in checkpoints.items() if all(map(self._holds, one.files))), default=0)
+        for step, planned in sorted(history.plans.items()):
+            if history.record.trains and step > start and not self._can_train(planned):
+                return planned
+        return None
+
+    def _can_train(self, planned: events.Planned) -> bool:
+        return self._holds(planned.plan) and all(map(self._holds, Plan.read(self._folder, planned.plan).files))
+
+    def _cut_off_files(self, history: History) -> list[str]:
+        folder = self._folder
+        paths = [one.path for table in layout.TABLES for one in layout.named(folder, history.record, table)]
+        paths += [path for path in folder.walk("tensors/steps") if (layout.tensors_step(path) or 0) > history.step]
+        return history.uncommitted(paths)
+
+    def _sort_saved(self, history: History) -> None:
+        """Bring back each intact checkpoint or model that is known to be of a kept step, and list the others."""
+        done = self.repair
+        kept = {(one.what, one.step): one for by_step in history.saved.values() for one in by_step.values()}
+        kept = {key: one for key, one in kept.items() if one not in done.dropped}
+        for saved, is_certain in self._intact({one.path for one in kept.values()}):
+            if is_certain and saved.step <= history.step and (saved.what, saved.step) not in kept:
+                kept[saved.what, saved.step] = saved
+                done.restored.append(saved)
+            else:
+                done.past_the_cut.append(saved.path)
+
+    def _intact(self, besides: set[str]) -> Iterator[tuple[events.Saved, bool]]:
+        """Checkpoints and models, each with whether it is certain which files it has and whose they are."""
+        folder, history = self._folder, self.repair.history
+        manifests = {event.path: event for event in self._train if isinstance(event, events.Saved)}
+        later = {event.path for event in self._train[self._length :] if isinstance(event, events.Saved)}
+        driver = history.starts[-1].signer if history.starts else ""
+        for place in layout.SAVED:
+            for path, step, signer in layout.named(folder, history.record, place):
+                if path in besides:
+                    continue
+                if path in manifests:
+                    if path in later and all(map(self._holds, manifests[path].files)):
+                        yield manifests[path], True
+                elif place == "models":
+                    if _whole_model(folder, path):
+                        yield events.Saved(what="model", step=step, path=path, files=[]), False
+                elif paths := _whole_checkpoint(folder, path):
+                    files: list[File] = list(map(folder.measure, paths if signer == driver else []))
+                    yield events.Saved(what="checkpoint", step=step, path=path, files=files), signer == driver
+
+
+def _whole_checkpoint(folder: Folder, path: str) -> list[str]:
+    """The files of a checkpoint that has no manifest, if its index and their headers say that it is all there."""
+    try:
+        ranks = range(json.loads(folder.get(f"{path}/checkpoint.json") or b"")["ranks"])
+    except (ValueError, KeyError, TypeError):
+        return []
+    shards = [f"{path}/rank-{rank:05}.safetensors" for rank in ranks]
+    return [*shards, f"{path}/checkpoint.json"] if _whole_tensors(folder, shards) else []
+
+
+def _whole_model(folder: Folder, path: str) -> bool:
+    paths = folder.walk(path)
+    if f"{path}/config.json" not in paths or any(one.endswith(RECEIPT) for one in paths):
+        return False
+    return _whole_tensors(folder, [one for one in paths if one.endswith(".safetensors")])
+
+
+def _whole_tensors(folder: Folder, paths: Sequence[str]) -> bool:
+    """Whether these safetensors files are as long as their headers say."""
+
+    def is_whole(path: str) -> bool:
+        size = folder.size(path)
+        start = 8 + int.from_bytes(folder.read_range(path, 0, min(8, size)), "little")
+        header = json.loads(folder.read_range(path, 8, min(start, size, 100 << 20)))
+        header.pop("__metadata__", None)
+        return size == start + max((about["data_offsets"][1] for about in header.values()), default=0)
+
+    try:
+        return bool(paths) and all(map(is_whole, paths))
+    except (DamageError, ValueError, KeyError, TypeError, AttributeError):
+        return False
