@@ -106,7 +106,7 @@ class Trainer:
         """Write the weights for the generators, and return their paths."""
 
         async def work(group: WorkerGroup) -> list[str]:
-            call = group.publish(self._cluster.folder, f"{SCRATCH}/{step}-{unique()}")
+            call = group.publish(self._cluster.folder, self._cluster.folder.sign(f"{SCRATCH}/{step}-{unique()}"))
             return (await self._cluster.call(group, call))[0]
 
         return await self._with_recovery(work)
@@ -141,7 +141,7 @@ class Trainer:
         self._cluster.record_incident(TRAINER, None, message, recovered_in)
 
     async def _write(self, group: WorkerGroup, what: str, step: int) -> str:
-        path = f"{what}s/step-{step:06}-{unique()}"
+        path = self._cluster.folder.sign(f"{what}s/step-{step:06}-{unique()}")
         await self._cluster.call(group, group.save(self._cluster.folder, what, path))
         return path
 
