@@ -1,20 +1,37 @@
 """The `rollbook` command. Exit status: 0 done; 1 the run failed, or `diff` found a difference; 2 bad input."""
 
-import argparse
+# Nothing slow is imported here, because Ctrl-C gives a traceback until `main` has begun.
 import io
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import NoReturn
+from types import FrameType
+from typing import TYPE_CHECKING, NoReturn
 
-from storage.errors import InputError, RunError
-from storage.terminal import plain
+if TYPE_CHECKING:
+    import argparse
 
-COMMANDS = ("train", "resume", "eval", "diff", "reproduce", "worker", "launch", "show", "report", "rescore", "import")
+COMMANDS = (
+    "train",
+    "resume",
+    "eval",
+    "diff",
+    "reproduce",
+    "worker",
+    "launch",
+    "show",
+    "report",
+    "rescore",
+    "import",
+    "repair",
+)
+INTERRUPTED = 130
 
 
-def parser() -> argparse.ArgumentParser:
+def parser() -> "argparse.ArgumentParser":
+    import argparse
+
     root = argparse.ArgumentParser("rollbook", description="Reinforcement learning for language models, on Dask.")
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name in COMMANDS:
@@ -30,6 +47,9 @@ def parser() -> argparse.ArgumentParser:
 
 
 def execute(arguments: Sequence[str] | None = None) -> int:
+    from storage.errors import InputError, RunError
+    from storage.terminal import plain
+
     root = parser()
     args, rest = root.parse_known_args(arguments)
     # argparse takes a list of positionals only in one piece, and overrides may stand on both sides of a flag.
@@ -39,24 +59,46 @@ def execute(arguments: Sequence[str] | None = None) -> int:
         args.overrides += rest
     try:
         return args.handler(args)
-    except (InputError, RunError) as error:
+    except BrokenPipeError:
+        raise
+    except (InputError, RunError, OSError) as error:
         print(f"rollbook: {plain(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
-        return 130
+        return INTERRUPTED
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # A model writes characters that the locale may lack.
-        sys.stdout.reconfigure(errors="backslashreplace")
     try:
+        import signal
+
+        # A shell starts a background job with Ctrl-C ignored.
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, interrupt)
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            # A model writes characters that the locale may lack.
+            sys.stdout.reconfigure(errors="backslashreplace")
         status = execute(arguments)
         sys.stdout.flush()
+    except KeyboardInterrupt:
+        status = INTERRUPTED
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 141
     sys.exit(status)
+
+
+def interrupt(number: int, frame: FrameType | None) -> NoReturn:
+    """Raise KeyboardInterrupt, so that the command cleans up, unless a module is being imported.
+
+    There a library may swallow the exception, turn it into another, or abort. So the process ends at once, as a run
+    allows at any moment, and its workers end with it.
+    """
+    while frame:
+        if frame.f_code.co_filename.startswith("<frozen importlib"):
+            os._exit(128 + number)
+        frame = frame.f_back
+    raise KeyboardInterrupt
 
 
 if __name__ == "__main__":

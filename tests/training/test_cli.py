@@ -2,8 +2,40 @@
 
 import subprocess
 import sys
+from pathlib import Path
+
+import pytest
+
+INTERRUPTED = """
+import _signal, os, runpy, sys
+
+def interrupt(event, arguments):
+    if event == "import" and arguments[0] == module:
+        try:
+            os.kill(os.getpid(), _signal.SIGINT)
+        except KeyboardInterrupt:
+            if module not in ("pydantic", "fsspec"):
+                raise
+            raise ImportError("an extension could not be initialised") from None
+
+module, program = sys.argv.pop(1), sys.argv.pop(1)
+_signal.signal(_signal.SIGINT, _signal.default_int_handler)
+sys.addaudithook(interrupt)
+runpy.run_module(program, run_name="__main__")
+"""
 
 
 def test_help_loads_nothing_heavy():
     script = "import sys, training.cli as c; c.parser(); assert not {'torch', 'dask', 'pyarrow'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("module", ["signal", "argparse", "storage.errors", "pydantic", "fsspec"])
+@pytest.mark.parametrize("program", ["training.run", "training.cli"])
+def test_ctrl_c_during_an_import_is_quiet_though_a_library_catches_it(program, module):
+    arguments = (
+        ["show", "run"] if program == "training.cli" else ["cluster.address=tcp://127.0.0.1:1", "model.name=./m"]
+    )
+    command = [sys.executable, "-c", INTERRUPTED, module, program, *arguments]
+    ended = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (130, "")
