@@ -40,7 +40,7 @@ def missing_commits(history: History) -> str | None:
 
 
 def way_on(history: History) -> str:
-    return f"If this is a copy, finish copying. Otherwise save what can be saved with {history.folder.repair_command}"
+    return f"If this is a copy, finish copying. Otherwise save what can be saved with: {history.folder.repair_command}"
 
 
 def _was_committed(history: History, place: str, saved: Named) -> bool:

@@ -154,12 +154,12 @@ class Folder:
 
     @property
     def repair_command(self) -> str:
-        return f"`rollbook repair {shlex.quote(self.url)}`"
+        return shlex.join(["rollbook", "repair", self.url])
 
     def damage(self, path: str, cause: object, way_on: str | None = None) -> DamageError:
         if way_on is None and not path.startswith("checkpoints/"):
             # A run goes back past a damaged checkpoint by itself.
-            way_on = f"Restore it from a copy, or save the rest of the run with {self.repair_command}"
+            way_on = f"Restore it from a copy, or save the rest of the run with: {self.repair_command}"
         return DamageError(f"{self.url}/{path} is damaged: {cause}", way_on)
 
     def _compare(self, file: File, found: File | None) -> None:

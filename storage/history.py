@@ -111,6 +111,8 @@ class History:
         """For "checkpoint" and "model", the highest step of any that was saved, even if it has been removed."""
         self.pruning: events.Saved | None = None
         """What the newest event has removed, so that its files may still be there."""
+        self.replaced: dict[str, File] = {}
+        """By path, the files of plans that later ones have replaced."""
         self.lost: set[str] = set()
         """Committed files that a repair has given up."""
         self._signers = {signatures.NO_DRIVER}
@@ -157,6 +159,8 @@ class History:
                 self.parts += event.parts
             case events.Planned():
                 # It takes effect with its outcome. Until then another plan may replace it.
+                if event.step in self.plans:
+                    self.replaced |= {file.path: file for file in self.plans[event.step].committed()}
                 self.plans[event.step] = event
             case events.Trained():
                 self.outcomes[event.step], planned = event, self.plans[event.step]

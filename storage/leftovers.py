@@ -1,6 +1,7 @@
 """Deleting what a run wrote and no longer needs. Whatever cannot be proved to be that is the user's, and stays.
 
 a table's file, or a staged one      its name is signed by a driver in this run's log
+    a plan that has been replaced        it is what its manifest says
 a file of a checkpoint or model      it is what its manifest, or until then its signed receipt, says
 weights in scratch/                  it has a name that the trainer gives, in a signed folder
 the tensors of the step in flight    it has one of their fixed names, and that step has a plan
@@ -57,6 +58,8 @@ def remove_saved(folder: Folder, saved: Saved) -> None:
 def _is_own(history: History, path: str) -> bool:
     if history.has_signed(path):
         return True
+    if path in history.replaced:
+        return history.folder.holds(history.replaced[path])
     if (step := layout.tensors_step(path)) is not None:
         return step == history.step + 1 and step in history.plans
     place, *inside = path.split("/")

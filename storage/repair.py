@@ -95,7 +95,9 @@ class _Survey:
         closing: list[events.Event] = [events.Removed(what=one.what, step=one.step) for one in done.dropped]
         for event in (*closing, *done.restored, events.Ended(status="finished" if finished else "stopped")):
             if not history.append(event):
-                raise RunError(f"another process is writing to {folder.url}: stop it, then {folder.repair_command}")
+                raise RunError(
+                    f"another process is writing to {folder.url}: stop it, and then run: {folder.repair_command}"
+                )
         done.history = history
 
     def _log_faults(self) -> list[str]:

@@ -59,9 +59,8 @@ class Driver:
         return self
 
     def step(self, save=False):
-        if self.history.planned_step == self.history.step:
-            self.commit(events.Generated(parts=[part := self.rows("train", self.history.step)]))
-            self.commit(self.plan([part.file]))
+        self.commit(events.Generated(parts=[part := self.rows("train", self.history.step)]))
+        self.commit(self.plan([part.file]))
         self.commit(self.train())
         for what in ("model", "checkpoint") * save:
             self.commit(self.seal(what))

@@ -35,7 +35,7 @@ def test_wherever_the_log_is_cut_it_is_refused_or_nothing_of_value_is_lost(tmp_p
         manifest.unlink()
         before = contents(Folder(run))
         if any("is incomplete" in fault for fault in storage.open_run(run).verify()):
-            with pytest.raises(storage.InputError, match=f"is incomplete.*`rollbook repair {run}`"):
+            with pytest.raises(storage.InputError, match=f"is incomplete.*rollbook repair {run}"):
                 Driver(Folder(run))
             assert contents(Folder(run)) == before
         else:
@@ -63,11 +63,11 @@ def test_every_command_that_writes_refuses_and_show_says_why(plain_run, settings
     commands = [["train", *settings, f"run.dir={run}"], ["resume", run], ["eval", run, "--watch"], ["eval", run, *out]]
     for command in (*commands, ["reproduce", run, *out], ["rescore", run, "--reward", "math", *out]):
         assert execute([*command, where]) == 2
-        assert f"`rollbook repair {run}`" in capsys.readouterr().err
+        assert f"rollbook repair {run}" in capsys.readouterr().err
     for flags, status in ((["--verify"], 1), ([], 0)):
         assert execute(["show", run, *flags]) == status
         said = "".join(capsys.readouterr())
-        assert said.count("is incomplete") == said.count(f"`rollbook repair {run}`") == 1
+        assert said.count("is incomplete") == said.count(f"rollbook repair {run}") == 1
     assert contents(Folder(tmp_path)) == before
 
 

@@ -51,6 +51,7 @@ def repaired(run):
     again = storage.open_run(run)
     assert (again.verify(), again.step) == ([], done.history.step + 1)
     assert len(table(again.trajectories())) == len(pd.read_parquet(run / "trajectories"))
+    assert len(list(run.glob("ledger/*/*"))) == again.step - sum(path.startswith("ledger") for path in done.lost)
     assert all(folder.get(path) == data for path, data in before.items() if path.startswith(("models", "checkpoints")))
     return done
 
@@ -73,7 +74,7 @@ def steps(paths):
 def test_the_longest_sound_start_is_kept(run, harm, step, restored, past):
     for number, how in harm.items():
         manifest(run, number).unlink() if how == "lost" else os.truncate(manifest(run, number), 20)
-    with pytest.raises((DamageError, storage.InputError), match=f"`rollbook repair {run}`"):
+    with pytest.raises((DamageError, storage.InputError), match=f"rollbook repair {run}"):
         History(Folder(run))
     done = repaired(run)
     assert (done.history.step, steps(done.restored), steps(done.past_the_cut)) == (step, restored, past)
@@ -146,16 +147,16 @@ def test_a_run_of_the_release_is_repaired(tmp_path):
     assert (done.history.step, steps(done.past_the_cut)) == (2, ["checkpoint 3", "model 3"])
 
 
-def test_the_commands_in_the_messages_lead_to_the_same_weights(plain_run, client, tmp_path, capsys):
+def test_the_commands_in_the_messages_lead_to_the_same_weights(plain_run, tmp_path, capsys):
     run = shutil.copytree(plain_run.path, tmp_path / "my run")
     os.truncate(sorted(run.glob("log/train/*/*"))[5], 9)
 
     def suggested():
-        return shlex.split(re.findall(r"`rollbook (.*?)`", "".join(capsys.readouterr()))[-1])
+        return shlex.split(re.findall(r": rollbook (.*)", "".join(capsys.readouterr()))[-1])
 
     assert execute(["resume", str(run)]) == 1
     assert execute(suggested()) == 0
-    assert execute([*suggested(), f"cluster.address={client.scheduler.address}"]) == 0
+    assert execute(suggested()) == 0
     again = storage.open_run(run)
     assert (again.status, again.verify(), distance(again, plain_run)) == ("finished", [], 0)
     assert again.evals().reward_mean.tolist() == plain_run.evals().reward_mean.tolist()

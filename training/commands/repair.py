@@ -8,7 +8,6 @@ finish copying instead. A driver that is still running stops at its next commit.
 """
 
 import argparse
-import shlex
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -35,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     if done.causes and args.dry_run:
         lines.append("That was a dry run, so nothing was changed.")
     elif done.causes and done.history.record.trains:
-        lines.append(f"To go on: `rollbook resume {shlex.quote(url)}`")
+        lines.append(f"To go on: {done.history.resume_command()}")
     print(plain("\n".join(lines)))
     return 0
 
