@@ -163,11 +163,13 @@ class History:
                     self.replaced |= {file.path: file for file in self.plans[event.step].committed()}
                 self.plans[event.step] = event
             case events.Trained():
-                self.outcomes[event.step], planned = event, self.plans[event.step]
-                self.step, self.cursor, self.failed_since_step = event.step, planned.cursor, False
-                for prompt_id in planned.restored:
-                    self._retired.pop(prompt_id, None)
-                self._retired |= dict.fromkeys(planned.retired)
+                self.outcomes[event.step] = event
+                self.step, self.failed_since_step = event.step, False
+                if planned := self.plans.get(event.step):
+                    self.cursor = planned.cursor
+                    for prompt_id in planned.restored:
+                        self._retired.pop(prompt_id, None)
+                    self._retired |= dict.fromkeys(planned.retired)
             case events.Saved():
                 self.saved[event.what][event.step] = event
                 self.last_saved[event.what] = max(event.step, self.last_saved.get(event.what, 0))

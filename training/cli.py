@@ -75,6 +75,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         # A shell starts a background job with Ctrl-C ignored.
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             signal.signal(signal.SIGINT, interrupt)
+        sys.unraisablehook = _unraisable
         if isinstance(sys.stdout, io.TextIOWrapper):
             # A model writes characters that the locale may lack.
             sys.stdout.reconfigure(errors="backslashreplace")
@@ -99,6 +100,13 @@ def interrupt(number: int, frame: FrameType | None) -> NoReturn:
             os._exit(128 + number)
         frame = frame.f_back
     raise KeyboardInterrupt
+
+
+def _unraisable(failure: "sys.UnraisableHookArgs") -> None:
+    """Python drops what is raised in a finaliser, and the command would go on as if Ctrl-C had not been pressed."""
+    if failure.exc_type is KeyboardInterrupt:
+        os._exit(INTERRUPTED)
+    sys.__unraisablehook__(failure)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,18 @@ _signal.signal(_signal.SIGINT, _signal.default_int_handler)
 sys.addaudithook(interrupt)
 runpy.run_module(program, run_name="__main__")
 """
+IN_A_FINALISER = """
+import signal
+from training import cli
+
+class Garbage:
+    def __del__(self):
+        signal.raise_signal(signal.SIGINT)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+cli.execute = lambda arguments: Garbage() and 0
+cli.main()
+"""
 
 
 def test_help_loads_nothing_heavy():
@@ -38,4 +50,9 @@ def test_ctrl_c_during_an_import_is_quiet_though_a_library_catches_it(program, m
     )
     command = [sys.executable, "-c", INTERRUPTED, module, program, *arguments]
     ended = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr) == (130, "")
+
+
+def test_ctrl_c_in_a_finaliser_is_not_lost():
+    ended = subprocess.run([sys.executable, "-c", IN_A_FINALISER], capture_output=True, text=True)
     assert (ended.returncode, ended.stderr) == (130, "")
