@@ -98,7 +98,8 @@ class Query:
     def _compare(self, left: ast.expr, op: ast.cmpop, right: ast.expr, table: pa.Table) -> Values:
         if isinstance(op, ast.In | ast.NotIn):
             if isinstance(right, ast.List | ast.Tuple | ast.Set):
-                test = _is_in(_for_each_row(self._evaluate(left, table), table), list(map(self._value, right.elts)))
+                values, items = _for_each_row(self._evaluate(left, table), table), list(map(self._value, right.elts))
+                test = _is_in(values, items, computed=isinstance(left, ast.BinOp))
             else:
                 test = pc.match_substring(self._evaluate(right, table), self._value(left))
             return test if isinstance(op, ast.In) else pc.invert(test)
@@ -143,9 +144,10 @@ def _alike(one: Values, other: Values) -> tuple[Values, Values]:
     return _real(one), _real(other)
 
 
-def _is_in(values: Values, items: list[Any]) -> Values:
-    values, wanted = _alike(values, pa.array(items, None if any(item is not None for item in items) else values.type))
-    if _is_number(values) != _is_number(wanted):
-        raise TypeError(f"{values.type} is not {wanted.type}")
-    found = pc.is_in(values, wanted)
-    return pc.if_else(pc.is_valid(values), found, None) if _is_number(values) and None not in items else found
+def _is_in(values: Values, items: list[Any], computed: bool) -> Values:
+    """A column's null is in no list but one with None. NaN, and `computed` nulls, are neither in nor out."""
+    listed = pa.array(items, None if any(item is not None for item in items) else values.type)
+    found = pc.is_in(*_alike(values, listed))
+    if not pa.types.is_floating(values.type) or None in items:
+        return found
+    return pc.if_else(pc.is_null(values) if computed else pc.is_nan(values).fill_null(False), None, found)
