@@ -89,6 +89,10 @@ class Folder:
             found = self.retrying(os.listdir if self.is_local else partial(self.fs.ls, detail=False), self.at(path))
         except FileNotFoundError:
             return []
+        except NotADirectoryError:
+            if not path:
+                raise
+            return []
         return sorted(name.rstrip("/").rpartition("/")[2] for name in found)
 
     def walk(self, path: str) -> list[str]:
@@ -111,7 +115,7 @@ class Folder:
     def get(self, path: str) -> bytes | None:
         try:
             return self.retrying(self.fs.cat_file, self.at(path))
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return None
 
     def read(self, file: File) -> bytes:

@@ -10,8 +10,8 @@ from storage import events, layout, leftovers, tensors
 from storage.errors import InputError, RunError
 from storage.folder import Folder, unique
 from storage.history import RECORD, History, read_record
+from storage.layout import SCRATCH
 
-SCRATCH = layout.SCRATCH
 # A launcher opens its job's logs and keys before the run begins.
 BEFORE_A_RUN = {"logs", "launch"}
 ATOMIC_STORES = {"s3", "gs", "abfs"}

@@ -106,6 +106,13 @@ def test_folders_that_the_user_made_for_the_run_stay(tmp_path):
     assert list((tmp_path / "scratch").iterdir()) == []
 
 
+def test_a_file_in_the_place_of_a_folder_that_the_run_lacks_troubles_no_reader(tmp_path):
+    Driver(Folder(tmp_path)).step().end()
+    for name in ("models", "evals", "scratch", "log/eval"):
+        (tmp_path / name).write_text("notes")
+    assert (History(Folder(tmp_path)).step, storage.open_run(tmp_path).verify()) == (1, [])
+
+
 def test_tensors_that_are_in_a_steps_way_are_set_aside_and_an_earlier_plans_are_deleted(tmp_path):
     driver = Driver(folder := Folder(tmp_path))
     tensors.write_step(folder, 1, {"logprobs": np.full(2, 7.0)})
