@@ -10,6 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 from storage.folder import File
 
 FORMAT = 1
+IMPORTS = "<imports>"
+"""In stored code, the entry that says how the files import each other. Files that stand alone need none."""
 
 
 class Stored(BaseModel):
@@ -35,7 +37,7 @@ class Origin(Stored):
 
     config: dict[str, Any] = {}
     code: dict[str, str] = {}
-    """The text of the user's Python files, by path."""
+    """The text of the user's files, by path. A project of several also has an entry `IMPORTS`."""
     packages: dict[str, str] = {}
     prompts: str | None = None
     """The fingerprint of the training prompts. It differs from `Pins.data` once a change has been accepted."""

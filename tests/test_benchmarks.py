@@ -8,8 +8,8 @@ from benchmarks import chaos, gpu, measure
 @pytest.mark.timeout(600)
 def test_a_short_chaos_run_loses_nothing(tiny_model, client, tmp_path):
     tally = chaos.Tally()
-    chaos.shake(tmp_path / "chaos", tiny_model, 0, 1, 5, 3, tally, client)
-    assert tally.sent.total() == 5
+    chaos.shake(tmp_path / "chaos", tiny_model, 0, 1, 5, 3, tally, client, mistakes=["stray files"])
+    assert (tally.sent.total(), len(tally.mistakes), min(tally.mistakes.values()) > 0) == (5, 2, True)
 
 
 def test_the_gpu_benchmark_runs(tmp_path):

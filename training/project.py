@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from rollout.code import Code, is_code, target_of
-from rollout.code.graph import INDEX, Graph
+from rollout.code.graph import Graph
 from rollout.data.config import Source
-from storage.events import Origin
+from storage.events import IMPORTS, Origin
 from storage.plan import Plan
 from storage.terminal import plain
 from training.config.keys import Config
@@ -54,7 +54,7 @@ def code_for_plan(code: Code, loss: str) -> dict[str, str]:
 
 def changes(old: Origin, new: Origin) -> Iterator[str]:
     """A line for each change in the user's code, and in the libraries, from one start of a run to the next."""
-    before, after = ({path: text for path, text in start.code.items() if path != INDEX} for start in (old, new))
+    before, after = ({path: text for path, text in start.code.items() if path != IMPORTS} for start in (old, new))
     # The same file may be spelled in two ways, and the same spelling may mean a project that has moved.
     by_place = {_place(old, path): path for path in before}
     was = {path: path if path in before else by_place.get(_place(new, path)) for path in after}

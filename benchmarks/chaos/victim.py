@@ -1,5 +1,6 @@
-"""A run on the command line, and the signals that it is sent."""
+"""A run on the command line and on a disk that fails now and then, and the signals that it is sent."""
 
+import os
 import random
 import signal
 import subprocess
@@ -14,10 +15,13 @@ from pathlib import Path
 import psutil
 
 import storage
+from benchmarks.flaky_disk import flaky_disk
 from storage.folder import Folder
 from storage.history import History, read_record
 
 PATIENCE = 300
+FAILING_SHARE = 0.01
+"""Of the system calls on the run directory."""
 
 
 @dataclass
@@ -33,6 +37,8 @@ class Victim:
     def __init__(self, folder: Path, settings: list[str], chance: random.Random, tally: Tally) -> None:
         self.path, self._output, self._settings = str(folder / "run"), folder / "output", settings
         self._chance, self._tally = chance, tally
+        self._disk_faults = folder / "disk-faults"
+        self._environment = os.environ | flaky_disk(folder / "run", FAILING_SHARE, self._disk_faults)
         self.seen: set[str] = set()
         """Every file of rows that was ever seen committed."""
         self.family: set[psutil.Process] = set()
@@ -102,6 +108,7 @@ class Victim:
         self.stop()
         self.launch(steps := storage.open_run(self.path).step + more)
         self.ends_with(0)
+        self._tally.mistakes["a call on the store that fails"] += self._disk_faults.stat().st_size
         return steps
 
     def close(self) -> None:
@@ -117,7 +124,7 @@ class Victim:
         command = [sys.executable, "-X", "faulthandler", "-u", "-m", "training.cli", *arguments]
         with self._output.open("ab") as output:
             self._printed_before = output.tell()
-            self._driver = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT)
+            self._driver = psutil.Popen(command, stdout=output, stderr=subprocess.STDOUT, env=self._environment)
 
     def until(self, condition: Callable[[History], object]) -> History:
         deadline, history = time.monotonic() + PATIENCE, None

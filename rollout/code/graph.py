@@ -8,9 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 
 from storage.errors import InputError
-
-INDEX = "<imports>"
-"""The stored entry that holds all of a graph but its texts. Files that stand alone need none."""
+from storage.events import IMPORTS
 
 
 @dataclass(frozen=True)
@@ -34,11 +32,11 @@ class Graph:
     @classmethod
     def parse(cls, stored: dict[str, str]) -> "Graph":
         """The graph that a run or a plan has stored."""
-        texts = {path: text for path, text in stored.items() if path != INDEX}
-        if INDEX not in stored:
+        texts = {path: text for path, text in stored.items() if path != IMPORTS}
+        if IMPORTS not in stored:
             return cls(texts, {path: path for path in texts}, tops={path: PurePosixPath(path).stem for path in texts})
         try:
-            graph = cls(texts, **json.loads(stored[INDEX]))
+            graph = cls(texts, **json.loads(stored[IMPORTS]))
             needed = {*graph.named.values(), *graph.data, *(path for own in graph.needs.values() for path in own)}
             if missing := needed - texts.keys():
                 raise ValueError(f"it lacks {min(missing)}")
@@ -52,7 +50,7 @@ class Graph:
         if alone and not (self.imports or self.needs or self.installed) and all(t.endswith(".py") for t in self.named):
             return {target: self.texts[path] for target, path in self.named.items()}
         index = {name: value for name, value in vars(self).items() if value and name != "texts"}
-        return self.texts | {INDEX: json.dumps(index)}
+        return self.texts | {IMPORTS: json.dumps(index)}
 
     @property
     def targets(self) -> list[str]:

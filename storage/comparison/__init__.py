@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from pathlib import PurePath
@@ -19,6 +20,7 @@ from storage.comparison.values import Tolerance, exact, lacking
 from storage.dumps import zarr_io
 from storage.dumps.recorder import IN_RUN
 from storage.errors import InputError
+from storage.events import IMPORTS
 from storage.folder import Folder
 from storage.history import RECORD, History, read_record
 from storage.run import Run
@@ -81,7 +83,10 @@ def _config(run: History) -> dict[str, Any]:
             yield key, value
 
     packages = {f"package {name}": version for name, version in run.origin.packages.items()}
-    code = {f"code {PurePath(path).name}": text for path, text in run.origin.code.items()}
+    code: dict[str, str] = defaultdict(str)
+    for path, text in run.origin.code.items():
+        if path != IMPORTS:
+            code[f"code {PurePath(path).name}"] += text
     return dict(flatten("", run.origin.config)) | packages | code
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from storage import tables, tensors
 from storage.comparison.result import Location, Tensor, merge
 from storage.comparison.values import Tolerance, exact, lacking, measure, sequences
-from storage.events import Part, Planned, Trained
+from storage.events import IMPORTS, Part, Planned, Trained
 from storage.folder import File, Folder
 from storage.history import History
 from storage.plan import Plan
@@ -194,7 +194,8 @@ def _settings(plan: Plan) -> dict[str, Any]:
     # User code may lie at another path. A loss is known by its text, and an advantage function by its results.
     settings = {name: value for name, value in plan.settings.items() if name != "advantage"}
     if plan.code:
-        settings |= {"loss": settings["loss"].rpartition(":")[2], "loss code": "".join(plan.code.values())}
+        code = "".join(text for path, text in plan.code.items() if path != IMPORTS)
+        settings |= {"loss": settings["loss"].rpartition(":")[2], "loss code": code}
     return {"learning rate": plan.lr, **settings, "denominators": [update.denominator for update in plan.updates]}
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.flaky_disk import flaky_disk
 from storage import retries
 from storage.folder import Folder
-from tests.flaky import flaky_disk
 
 STORY = """
 import sys

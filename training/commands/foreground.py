@@ -10,6 +10,7 @@ from typing import Protocol
 from dataflow.collector import collecting_rarely
 from storage.run import Run
 from storage.terminal import plain
+from training import cli
 from training.job import Job
 from training.monitoring.display import closing_lines
 from training.session import Session
@@ -27,12 +28,12 @@ def run_in_foreground(prepare: Callable[[], Work], closing: Callable[[Run], list
     """Show the job until it ends. Ctrl-C or SIGTERM stops it, and the status is then 128 plus the signal."""
     received: list[int] = []
 
-    def interrupt(number: int, _: FrameType | None) -> None:
+    def interrupt(number: int, frame: FrameType | None) -> None:
         if received:
             # Workers end with the driver, and the log holds all that a resume needs.
             os._exit(128 + number)
         received.append(number)
-        raise KeyboardInterrupt
+        cli.interrupt(number, frame)
 
     before = {number: signal.signal(number, interrupt) for number in (signal.SIGINT, signal.SIGTERM)}
     job = None

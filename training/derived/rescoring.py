@@ -156,7 +156,7 @@ class _Work:
         if self.target.get(RECORD) is None:
             raise RunError(f"{self.target.url} has been removed")
         written = tables.write(self.target, file.path, table)
-        changes.add(Changes({file.path: written}, {new["group_id"]: file.path for new in news}))
+        changes.add(Changes({file.path: written}, {new["group_id"]: written.path for new in news}))
 
 
 def _sample(row: Row) -> Sample:

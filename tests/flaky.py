@@ -1,12 +1,10 @@
-"""Stores that fail now and then: a proxy on loopback for an S3 server, and a disk that gives EIO and ESTALE."""
+"""A proxy on loopback that makes an S3 server fail now and then."""
 
 import http.client
-import os
 import random
 import threading
 from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 LOST, CUT = "lost", "cut"
 
@@ -66,12 +64,3 @@ def now_and_then(rate, seed=0):
     """A `Proxy`'s fault that strikes that share of the requests."""
     chance = random.Random(seed)
     return lambda request: chance.choice([LOST, CUT, 500, 503]) if chance.random() < rate else None
-
-
-def flaky_disk(folder, rate, tally=os.devnull):
-    """Variables for Python processes in which that share of `storage`'s system calls on `folder` fail.
-
-    Each fault adds a byte to the file `tally`.
-    """
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))
-    return {"PYTHONPATH": path, "FLAKY_FOLDER": str(folder), "FLAKY_RATE": str(rate), "FLAKY_TALLY": str(tally)}

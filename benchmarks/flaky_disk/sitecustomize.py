@@ -4,16 +4,17 @@ import errno
 import os
 import random
 import sys
+from types import FrameType
 
 CALLS = {"open", "os.link", "os.rename", "os.remove", "os.mkdir", "os.listdir", "os.scandir"}
 FOLDER, RATE, TALLY = (os.environ[f"FLAKY_{name}"] for name in ("FOLDER", "RATE", "TALLY"))
 chance = random.SystemRandom()
 
 
-def strike(event, arguments):
+def strike(event: str, arguments: tuple[object, ...]) -> None:
     if event not in CALLS or not f"{arguments[0]}/".startswith(f"{FOLDER}/") or chance.random() >= float(RATE):
         return
-    frame = sys._getframe()
+    frame: FrameType | None = sys._getframe()
     while frame and not frame.f_globals.get("__name__", "").startswith("storage."):
         frame = frame.f_back
     if frame:
