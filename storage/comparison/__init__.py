@@ -73,7 +73,7 @@ def _open(source: Source) -> tuple[str, History | None, dict[str, zarr_io.Dumped
 
 
 def _config(run: History) -> dict[str, Any]:
-    """Settings by dotted key, the versions of packages, and the user's code by file name."""
+    """Settings by dotted key, and the versions of packages."""
 
     def flatten(key: str, value: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(value, dict):
@@ -83,21 +83,29 @@ def _config(run: History) -> dict[str, Any]:
             yield key, value
 
     packages = {f"package {name}": version for name, version in run.origin.packages.items()}
-    code: dict[str, str] = defaultdict(str)
-    for path, text in run.origin.code.items():
-        if path != IMPORTS:
-            code[f"code {PurePath(path).name}"] += text
-    return dict(flatten("", run.origin.config)) | packages | code
+    return dict(flatten("", run.origin.config)) | packages
 
 
 def _config_changes(a: History, b: History) -> dict[str, tuple[Any, Any]]:
     first, second = _config(a), _config(b)
     changes = {key: (first.get(key), second.get(key)) for key in first | second if first.get(key) != second.get(key)}
-    for key in [key for key in changes if key.startswith("code ")]:
-        lines = itertools.zip_longest(*((text or "").splitlines() for text in changes[key]))
-        del changes[key]
-        changes |= itertools.islice(((f"{key}:{n}", (x, y)) for n, (x, y) in enumerate(lines, 1) if x != y), 1)
-    return changes
+    return changes | dict(code_changes(a.origin.code, b.origin.code))
+
+
+def code_changes(a: dict[str, str], b: dict[str, str]) -> Iterator[tuple[str, tuple[str | None, str | None]]]:
+    """The first line that differs in each of the user's files. A file is known by its name, wherever it lies."""
+    named: dict[str, tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+    for side, code in enumerate((a, b)):
+        for path in sorted(code.keys() - {IMPORTS}):
+            named[PurePath(path).name][side].append(code[path])
+    for name, (first, second) in named.items():
+        if set(first) != set(second):
+            # Several files may have this name. Those that both runs have are set aside.
+            old, new = (
+                [t for t in own if t not in other] or own or [""] for own, other in ((first, second), (second, first))
+            )
+            lines = enumerate(itertools.zip_longest(old[0].splitlines(), new[0].splitlines()), 1)
+            yield from itertools.islice(((f"code {name}:{n}", (x, y)) for n, (x, y) in lines if x != y), 1)
 
 
 def _both(what: str, a: object, b: object, notes: list[str]) -> bool:

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import storage
 from storage import tables
-from storage.comparison import arrays
+from storage.comparison import arrays, code_changes
 from storage.comparison.result import merge
 from storage.comparison.values import Tolerance
 from storage.dumps import recorder, zarr_io
@@ -68,6 +68,18 @@ def test_a_changed_reward(base, train, tmp_path):
     assert ["completion_ids ==" in b for key, (_, b) in result.config.items() if key.startswith("code task.py:")] == [
         True
     ]
+
+
+def test_files_of_one_name_are_told_apart():
+    before = {"a/__init__.py": "x = 1", "b/__init__.py": "y = 1\nz = 1"}
+    moved = {f"elsewhere/{path}": text for path, text in before.items()}
+    assert dict(code_changes(before, moved)) == {}
+    assert dict(code_changes(before, before | {"a/__init__.py": "x = 2"})) == {"code __init__.py:1": ("x = 1", "x = 2")}
+    edited = before | {"b/__init__.py": "y = 1\nz = 2", "new.py": "w = 1"}
+    assert dict(code_changes(before, edited)) == {
+        "code __init__.py:2": ("z = 1", "z = 2"),
+        "code new.py:1": (None, "w = 1"),
+    }
 
 
 def test_one_perturbed_activation(base, train, client):
