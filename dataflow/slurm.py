@@ -31,8 +31,9 @@ rm -rf "$private"
 host={host}
 
 job() {{ SLURM_TIME_FORMAT=standard scontrol show job "$SLURM_JOB_ID"; }}
-running() {{ [[ $(job) == *JobState=RUNNING* ]]; }}
-preempted() {{ [[ $(job) == *JobState=RUNNING*PreemptTime=[0-9]* ]]; }}
+# Until the nodes have answered its signal, Slurm calls a running job SIGNALING.
+running() {{ [[ $(job) == *JobState=@(RUNNING|SIGNALING)* ]]; }}
+preempted() {{ [[ $(job) == *JobState=@(RUNNING|SIGNALING)*PreemptTime=[0-9]* ]]; }}
 
 # Preemption with a grace time signals only the workers. It is passed on as soon as the first of them says so.
 workers() {{

@@ -254,6 +254,20 @@ def test_a_requeued_job_is_signalled_once_and_a_later_failure_ends_it(stand_in, 
     assert ending(job) == ("FAILED", "1", "7:0")
 
 
+def test_preemption_is_noticed_while_slurm_still_awaits_the_nodes_answer(stand_in, tmp_path, monkeypatch):
+    # That moment is too short to meet on purpose, so the job sees it all the time.
+    slow = tmp_path / "bin/scontrol"
+    slow.parent.mkdir()
+    slow.write_text(f'#!/bin/sh\n{shutil.which("scontrol")} "$@" | sed s/JobState=RUNNING/JobState=SIGNALING/\n')
+    slow.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{slow.parent}:{PATH}")
+    job = stand_in()
+    preempt()
+    until(lambda: "JobState=PENDING" in show(job), 60)
+    assert Path("signals").read_text() == "TERM\n"
+    ask("scancel", job)
+
+
 def test_flags_win_over_sbatchs_variables(cluster, launch, settings, monkeypatch):
     variables = {"PARTITION": "urgent", "TIMELIMIT": "5", "ACCOUNT": "theirs", "JOB_NAME": "named", "GRES": "gpu:8"}
     for name, value in (variables | {"MEM_PER_NODE": "999G", "GPUS": "8"}).items():
