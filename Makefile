@@ -1,21 +1,31 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder --ignore tests/test_notebooks.py
 CPU_TORCH := torch==2.13.0+cpu
 
-.PHONY: train test test-notebooks test-vllm lint benchmark notebooks
+.PHONY: train test test-clusters test-notebooks test-vllm test-models lint benchmark notebooks
 
 train: .venv/.core
 	$(BIN)/python -m training.run $(ARGS)
 
 test: .venv/.test
-	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder --ignore tests/test_notebooks.py $(ARGS)
+	$(PYTEST) -m "not clusters" $(ARGS)
+
+test-clusters: .venv/.test
+	$(PYTEST) -m clusters $(ARGS)
 
 test-notebooks: .venv/.test
 	$(BIN)/python -m pytest tests/test_notebooks.py
 
 test-vllm:
 	.ci/vllm-environment
-	.ci/vllm-test tests/rollout/engines/test_engines.py tests/rollout/engines/test_vllm.py tests/training/test_on_vllm.py -k vllm $(ARGS)
+	.ci/vllm-test tests/rollout/engines/test_engines.py tests/rollout/engines/test_vllm.py tests/training/test_on_vllm.py \
+	    tests/test_families.py -k vllm $(ARGS)
+
+test-models: .venv/.test
+	ROLLBOOK_ALL_MODELS=1 $(BIN)/python -m pytest tests/test_families.py $(ARGS)
+	.ci/vllm-environment
+	ROLLBOOK_ALL_MODELS=1 .ci/vllm-test tests/test_families.py -k vllm $(ARGS)
 
 lint: .venv/.lint
 	$(BIN)/ruff check

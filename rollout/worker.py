@@ -5,6 +5,7 @@ import importlib.util
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import pyarrow as pa
 
@@ -12,8 +13,9 @@ from rollout.agents.config import AgentConfig
 from rollout.agents.episodes import Episodes
 from rollout.chat.template import Chat
 from rollout.code import Code
-from rollout.engines import LOADING, Generator
+from rollout.engines import LOADING, Generator, probe
 from rollout.engines.config import EngineConfig, EngineSetup
+from rollout.model.source import starting_folder
 from rollout.records import Prompt, Rollout, Sampling, Score, derive_seed
 from rollout.rewards.config import RewardConfig
 from rollout.rewards.scorer import Scorer
@@ -25,7 +27,6 @@ from storage.errors import InputError
 from storage.events import Missing, Part
 from storage.folder import Folder
 from storage.groups import Group, summarise
-from storage.models import model_folder
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class WorkerSetup:
     dumps: str | None = None
     """Where `storage.dump` writes."""
     verbose_dumps: bool = False
+    longest: int | None = None
 
 
 @dataclass(frozen=True)
@@ -101,11 +103,14 @@ class RolloutWorker:
         self._scorer = Scorer(
             setup.reward, setup.code, seed=setup.seed, max_new_tokens=setup.max_new_tokens, max_steps=setup.steps
         )
-        folder = str(model_folder(setup.model, setup.revision))
         with LOADING:
+            folder = str(starting_folder(setup.model, setup.revision))
             chat = Chat.load(folder, setup.chat_template, setup.chat_template_args)
-            engine = EngineSetup(setup.engine, folder, setup.dtype, setup.lora_rank, threads, gpus, shared)
+            engine = EngineSetup(
+                setup.engine, folder, setup.dtype, setup.lora_rank, threads, gpus, shared, setup.longest
+            )
             self.engine = self.build_engine(engine)
+        self._witness = probe.Witness(setup.engine.max_probe_gap)
         self._episodes = Episodes(setup.agent, chat, setup.code)
         self._scoring: dict[str, tuple[Batch, asyncio.Future[list[list[PlayedEpisode]]]]] = {}
 
@@ -160,11 +165,15 @@ class RolloutWorker:
         return await self.score(batch.path)
 
     async def update(self, version: int, folder: Folder, paths: Sequence[str]) -> None:
-        """Give the engine the weights at `paths` in the run."""
+        """Give the engine the weights at `paths` in the run. If they come with a probe, see that it holds them."""
         copies = folder.local(paths)
         files = await asyncio.to_thread(copies.__enter__)
         try:
-            await self.engine.update(version, files)
+            weights = [file for file in files if Path(file).name != probe.FILE]
+            if asked := [probe.Probe.model_validate_json(Path(f).read_bytes()) for f in files if f not in weights]:
+                self._witness.check(version, asked[0], await self.engine.update(version, weights, asked[0].token_ids))
+            else:
+                await self.engine.update(version, weights)
         finally:
             copies.__exit__(None, None, None)
 

@@ -158,6 +158,9 @@ class Execution(Stored):
     ranks: int
     threads: int
     micro_batch_tokens: int
+    packing: Literal["trees", "rows"] | None = None
+    """Prefix trees or padded rows. None is the rule of the first release: trees for a few families, and for the rest
+    rows with all their logits at once."""
 
 
 class Trained(Entry):

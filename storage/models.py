@@ -1,12 +1,19 @@
 """Where a model's files are: a folder, or the Hugging Face cache."""
 
+import hashlib
+import json
+import os
 from contextlib import nullcontext
 from pathlib import Path
 
 from storage.errors import InputError
 
+ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+"""A LoRA adapter, in peft's layout."""
+INDEX = "model.safetensors.index.json"
+_COMPANIONS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*token*", "vocab.*", "*.py", "LICENSE*"]
 # Weights in other formats, and whatever lies in subfolders, would only slow the download.
-_WANTED = ["*.json", "*.safetensors", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_WANTED = ["model*.safetensors", ADAPTER, *_COMPANIONS]
 
 
 def model_folder(name: str, revision: str | None = None) -> Path:
@@ -19,9 +26,42 @@ def model_folder(name: str, revision: str | None = None) -> Path:
             folder = _download(name, revision)
         except Exception as error:
             raise InputError(f"model.name: {name} {_why_not(error)}") from None
-    if not (folder / "config.json").is_file() or not any(folder.glob("model*.safetensors")):
+    if (folder / ADAPTER_CONFIG).is_file():
+        if not (folder / ADAPTER).is_file():
+            raise InputError(f"model.name: {name} has {ADAPTER_CONFIG} and no {ADAPTER}")
+    elif not (folder / "config.json").is_file() or not weight_files(folder):
         raise InputError(f"model.name: {name} is not a Hugging Face model with config.json and safetensors weights")
     return folder
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Those that transformers reads."""
+    if (whole := folder / "model.safetensors").is_file():
+        return [whole]
+    if not (folder / INDEX).is_file():
+        return []
+    try:
+        return [folder / name for name in sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise InputError(f"model.name: {folder / INDEX} is damaged") from None
+
+
+def companions(folder: Path) -> list[Path]:
+    """The files that go with any weights of this model: its configs, tokenizer, processor and licence."""
+    found = {file for pattern in _COMPANIONS for file in folder.glob(pattern) if file.is_file()}
+    # These describe particular weights. With params.json, vLLM would look for Mistral's own format.
+    return sorted(f for f in found if f.name not in (ADAPTER_CONFIG, "params.json") and not f.match("*.index.json"))
+
+
+def weights_fingerprint(folder: Path) -> str:
+    """A hash of 1,024 evenly spaced kilobytes of each weights file. Reading all of a large model would take minutes."""
+    digest = hashlib.sha256()
+    for path in sorted(folder.glob("model*.safetensors")):
+        size = path.stat().st_size
+        with path.open("rb", buffering=0) as stream:
+            for start in range(0, size, max(1024, size // 1024)):
+                digest.update(os.pread(stream.fileno(), 1024, start))
+    return digest.hexdigest()[:32]
 
 
 def _download(name: str, revision: str | None) -> Path:

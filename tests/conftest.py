@@ -28,6 +28,7 @@ LONGEST_FILES = [
     "training/workers/test_clusters.py",
     "training/workers/test_lost_machines.py",
     "training/commands/test_launch.py",
+    "test_families.py",
     "training/trainer/test_trainer.py",
     "training/test_object_storage.py",
 ]

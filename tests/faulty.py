@@ -8,8 +8,10 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from safetensors.torch import load_file, save_file
 from torch.distributed.tensor import DTensor
 
+from rollout.worker import RolloutWorker
 from training.trainer.rank import Rank
 
 
@@ -32,6 +34,14 @@ class RecordingRank(Rank):
 
         self._optimiser.step = recording
         return answer
+
+    def _begin(self, *args):
+        self._step, plan = super()._begin(*args)
+        return self._step, plan
+
+    def logprobs_seen(self):
+        """In the last step, by the number of each of this rank's rows."""
+        return {row: torch.as_tensor(arrays[0]) for row, arrays in self._step.observed.rows.items()}
 
     def recorded(self):
         return self._recorded
@@ -102,3 +112,30 @@ def first_time(marker):
     except FileExistsError:
         return False
     return True
+
+
+class BrokenWorker(RolloutWorker):
+    """Its engine meets the fault that the model's folder names, in a file called fault."""
+
+    def build_engine(self, setup):
+        fault = Path(setup.folder, "fault").read_text()
+        engine = super().build_engine(
+            replace(setup, folder=f"{setup.folder}/other") if fault == "another model" else setup
+        )
+        load = engine._weights.load
+
+        def broken(files):
+            tensors = load_file(file := next(file for file in files if file.endswith(".safetensors")))
+            last = max(tensors)
+            if fault == "a weight is lost":
+                del tensors[last]
+            elif fault == "names do not land":
+                tensors = {name.replace("layers", "blocks"): tensor for name, tensor in tensors.items()}
+            elif fault == "a weight is spoilt":
+                tensors[last] = tensors[last].flip(0) * 2
+            save_file({name: tensor.clone() for name, tensor in tensors.items()}, file)
+            if fault != "nothing is loaded":
+                load(files)
+
+        engine._weights.load = broken
+        return engine

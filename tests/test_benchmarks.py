@@ -5,6 +5,7 @@ import pytest
 from benchmarks import chaos, gpu, measure
 
 
+@pytest.mark.clusters
 @pytest.mark.timeout(600)
 def test_a_short_chaos_run_loses_nothing(tiny_model, client, tmp_path):
     tally = chaos.Tally()

@@ -9,7 +9,7 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 EOS = 1
-# Every kind for which trees are used, then some that fall back to plain rows.
+# Beside the families that the manual lists: other shapes of those, and models that nothing in Rollbook names.
 ARCHITECTURES = [
     ("llama", {}),
     ("llama", {"tie_word_embeddings": False}),
@@ -24,7 +24,11 @@ ARCHITECTURES = [
     ("mistral", {"sliding_window": 4}),
     ("gemma2", {"sliding_window": 4, "final_logit_softcapping": 2.0, "attn_logit_softcapping": None}),
     ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+    ("granite", {"logits_scaling": 3.0}),
+    ("phi", {"tie_word_embeddings": False}),
+    ("bloom", {}),
 ]
+PLAIN_ROWS = ("lfm2", "bloom")
 
 
 def tokenizer(chat_template=CHATML):

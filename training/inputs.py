@@ -42,6 +42,7 @@ class Inputs:
     def worker_setup(self, folder: Folder) -> WorkerSetup:
         """What the generators of the run in `folder` are built from."""
         config = self.config
+        reply = max(config.rollout.max_new_tokens, config.eval.max_new_tokens or 0)
         return WorkerSetup(
             model=self.pins.model,
             revision=self.pins.revision,
@@ -58,6 +59,7 @@ class Inputs:
             steps=config.run.steps,
             dumps=f"{folder.url}/{IN_RUN}" if config.track.tensors.enabled else None,
             verbose_dumps=config.track.tensors.verbose,
+            longest=config.data.max_prompt_tokens + reply if config.rollout.single_turn else None,
         )
 
     def record(self, identity: Record) -> Record:

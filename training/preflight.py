@@ -10,10 +10,11 @@ from rollout.agents.episodes import Episodes
 from rollout.chat.template import Chat
 from rollout.code import Code
 from rollout.data.prompts import Prompts
+from rollout.model.source import check_model, starting_folder
 from rollout.rewards import scorer
 from storage.errors import InputError
 from storage.events import Pins
-from storage.models import model_folder
+from storage.models import model_folder, weights_fingerprint
 from training.algorithms.advantages import load_advantage
 from training.algorithms.presets import LOSS_NAMES
 from training.config.keys import Config
@@ -22,7 +23,6 @@ from training.extras import require
 from training.inputs import Inputs
 from training.monitoring import trackers
 from training.project import read_code
-from training.provenance import weights_fingerprint
 
 _PROMPTS_TRIED = 2000
 
@@ -61,12 +61,15 @@ def read_inputs(
 
     name = config.model.name
     name = os.path.abspath(os.path.expanduser(name)) if Path(name).expanduser().is_dir() else name
-    folder = model_folder(name, before.revision if before and before.model == name else None)
+    revision = before.revision if before and before.model == name else None
+    revision = None if os.path.isdir(name) else model_folder(name, revision).name
+    folder = starting_folder(name, revision)
     template = _read_template(data.chat_template)
     chat = Chat.load(str(folder), template, data.chat_template_args)
+    check_model(name, folder, chat.tokenizer)
     pins = Pins(
         model=name,
-        revision=None if os.path.isdir(name) else folder.name,
+        revision=revision,
         weights=weights_fingerprint(folder),
         tokenizer=chat.fingerprint,
         data=prompts.fingerprint if prompts else None,

@@ -33,17 +33,6 @@ def origin(config: dict[str, object], code: Code) -> Origin:
     )
 
 
-def weights_fingerprint(folder: Path) -> str:
-    """A hash of 1,024 evenly spaced kilobytes of each weights file. Reading all of a large model would take minutes."""
-    digest = hashlib.sha256()
-    for path in sorted(folder.glob("model*.safetensors")):
-        size = path.stat().st_size
-        with path.open("rb", buffering=0) as stream:
-            for start in range(0, size, max(1024, size // 1024)):
-                digest.update(os.pread(stream.fileno(), 1024, start))
-    return digest.hexdigest()[:32]
-
-
 def source_version() -> str:
     """The release, and a hash of the source, since installs from git share a release number."""
     digest = hashlib.sha256()

@@ -14,6 +14,10 @@ class EngineDeadError(RuntimeError):
     """An engine's own process has ended. That is no fault of the request, which another engine can serve."""
 
 
+class WeightsError(ValueError):
+    """An engine does not hold the weights that it was given. No restart mends that."""
+
+
 class Generator(Protocol):
     """What every engine does. It is built from an `EngineSetup` on any thread; all calls come from one event loop."""
 
@@ -24,11 +28,14 @@ class Generator(Protocol):
         greedy. The caller keeps the request within the model's context.
         """
 
-    async def update(self, version: int, files: Sequence[str]) -> None:
+    async def update(self, version: int, files: Sequence[str], probe: Sequence[int] = ()) -> list[float]:
         """Take new weights from local `files`: safetensors of the whole model, or an adapter and its config.
 
         With no files only the version changes. The files may be gone once this returns. Unfinished requests go on
         under the new weights, and nothing that the old ones computed is used again.
+
+        Returns the new logprob of each token of `probe` after the first. Raises WeightsError if a weight of the model
+        is not in the files, or one of an adapter finds no layer.
         """
 
     async def sleep(self) -> None:

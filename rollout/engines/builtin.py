@@ -17,8 +17,10 @@ from rollout.engines.config import EngineSetup
 from rollout.engines.decoders import Decoder, PaddedDecoder, TreeDecoder
 from rollout.engines.weights import Weights
 from rollout.model import onednn
-from rollout.model.capabilities import why_no_tree
-from rollout.model.loading import compute_dtype, device_for, load_model
+from rollout.model.capabilities import try_trees
+from rollout.model.causal_lm import CausalLM
+from rollout.model.loading import compute_dtype, device_for, load_model, without_towers
+from rollout.model.names import Names
 from rollout.records import Completion, Sampling
 
 
@@ -41,11 +43,9 @@ class BuiltinEngine:
         self._new_thread = partial(ThreadPoolExecutor, 1, "engine", torch.set_num_threads, (setup.threads,))
         self._thread = self._new_thread()
         dtype = compute_dtype(setup.dtype, device)
-        self._model = model = load_model(setup.folder, dtype).to(device)
-        tree = why_no_tree(model.config) is None
-        self._decoder: Decoder = (TreeDecoder if tree else PaddedDecoder)(model, device)
-        self._weights = Weights(model, pack=tree and onednn.suits(device, dtype))
-        self._max_batch, self._max_tokens = setup.config.max_batch, _cache_tokens(model, setup, dtype)
+        if not self._load(setup.folder, dtype, pack=onednn.suits(device, dtype)):
+            self._load(setup.folder, dtype, pack=False)
+        self._max_batch, self._max_tokens = setup.config.max_batch, _cache_tokens(self._model, setup, dtype)
         self._version = 0
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
@@ -59,17 +59,20 @@ class BuiltinEngine:
             self._serving = asyncio.create_task(self._serve())
         return await future
 
-    async def update(self, version: int, files: Sequence[str]) -> None:
+    async def update(self, version: int, files: Sequence[str], probe: Sequence[int] = ()) -> list[float]:
         async with self._turn:
             if self._device.type == "cuda":
                 await self._compute(self._model.to, self._device)
-            if files:
+            if files or probe:
                 self._decoder.clear()
                 self._waiting.extendleft(reversed(self._running))
                 self._running = []
+            if files:
                 await self._compute(self._weights.load, files)
+            logprobs = await self._compute(self._score, list(probe)) if probe else []
             self._version = version
             self._rest()
+        return logprobs
 
     async def sleep(self) -> None:
         if self._device.type == "cuda":
@@ -82,6 +85,24 @@ class BuiltinEngine:
         await asyncio.to_thread(self._thread.shutdown)
         del self._model, self._decoder, self._weights
         torch.cuda.empty_cache()
+
+    def _load(self, folder: str, dtype: torch.dtype, pack: bool) -> bool:
+        """False if packing has spoiled the model, which it does if its linear layers are used in an unusual way."""
+        model = load_model(folder, dtype)
+        names = Names(model, folder)
+        self._model = without_towers(model).to(self._device)
+        lm = CausalLM(self._model, self._device)
+        trees = try_trees(lm).why_not is None
+        self._weights = Weights(self._model, names)
+        if pack and trees and not self._weights.pack():
+            return False
+        self._decoder: Decoder = (TreeDecoder if trees else PaddedDecoder)(lm)
+        return True
+
+    @torch.inference_mode()
+    def _score(self, ids: list[int]) -> list[float]:
+        logits = self._decoder.step([], [], [ids[:length] for length in range(1, len(ids))], 0)
+        return logits.float().log_softmax(-1)[range(len(logits)), ids[1:]].tolist()
 
     async def _compute(self, function: Callable[..., Any], *args: Any) -> Any:
         return await asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
@@ -195,9 +216,10 @@ def _sample(logits: Tensor, slots: list[list[Request]]) -> tuple[list[list[int]]
 
 def _cache_tokens(model: Any, setup: EngineSetup, dtype: torch.dtype) -> int:
     """How many tokens' keys and values fit. Half the share is left for the weights, and for the cache to grow."""
-    config = model.config.get_text_config()
-    heads = getattr(config, "num_attention_heads", 1)
-    width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    token = 2 * config.num_hidden_layers * (getattr(config, "num_key_value_heads", None) or heads) * width
+    config, token = model.config.get_text_config(), 0
+    for layer in getattr(config, "per_layer_config", None) or [config] * config.num_hidden_layers:
+        heads = getattr(layer, "num_attention_heads", 1)
+        width = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+        token += 2 * (getattr(layer, "num_key_value_heads", None) or heads) * width
     memory = torch.cuda.get_device_properties(0).total_memory if setup.gpus else psutil.virtual_memory().total
     return int(memory * setup.memory_share / 2 / (token * dtype.itemsize))

@@ -7,9 +7,6 @@ from pydantic import Field
 
 from rollout.section import Section
 
-ADAPTER = "adapter_model.safetensors"
-"""Weights in a file of this name are a LoRA adapter, in peft's layout, with adapter_config.json beside it."""
-
 
 class EngineConfig(Section):
     engine: Literal["auto", "builtin", "vllm"] = "auto"
@@ -20,6 +17,9 @@ class EngineConfig(Section):
     """The share of its device's memory that a generator may use. By default 0.8, 0.4 beside a trainer, 0.2 on a CPU."""
     max_batch: int = Field(256, ge=1)
     """The most sequences that one generator decodes at once."""
+    max_probe_gap: float | None = Field(None, gt=0)
+    """The run stops if a generator's logprobs of a test sentence are further than this from the trainer's, on average.
+    By default 0.02 in float32 and 0.5 in bfloat16."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,8 @@ class EngineSetup:
     gpus: tuple[str, ...] = ()
     shared: bool = False
     """Whether a trainer rank takes turns with this engine on its device."""
+    longest: int | None = None
+    """How many tokens a sequence of this run can have, if the settings limit that."""
 
     @property
     def memory_share(self) -> float:

@@ -1,13 +1,16 @@
 """Next-token logits for a batch of growing sequences. Each sequence has a slot, and slots are numbered from 0."""
 
+import itertools
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from rollout.model import attention
+from rollout.model.attention import Scores
+from rollout.model.causal_lm import CausalLM
 from rollout.model.forest import Forest, pack
 
 PREFILL_TOKENS = 2048
@@ -28,9 +31,10 @@ class Decoder(Protocol):
 class TreeDecoder:
     """Prefills each distinct prefix once, and keeps keys and values in one tensor that decoding reads in place."""
 
-    def __init__(self, model: Any, device: torch.device) -> None:
-        model.config._attn_implementation = attention.IMPLEMENTATION
-        self._model, self._device = model, device
+    def __init__(self, lm: CausalLM) -> None:
+        lm.module.config.get_text_config()._attn_implementation = attention.IMPLEMENTATION
+        self._lm, self._device = lm, lm.device
+        self._head = lm.module.get_output_embeddings() if lm.bare_head else lm.logits
         self.clear()
 
     def clear(self) -> None:
@@ -44,7 +48,7 @@ class TreeDecoder:
         states = [self._decode(parents, tokens)] if parents else []
         if fresh:
             states.append(self._prefill(len(parents), [np.array(sequence) for sequence in fresh]))
-        return self._model.get_output_embeddings()(torch.cat(states))
+        return self._head(torch.cat(states))
 
     def _tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(values, dtype=torch.long, device=self._device)
@@ -67,20 +71,26 @@ class TreeDecoder:
         slots, positions = torch.arange(count, device=self._device), lengths - 1
         moved = self._tensor([slot for slot, parent in enumerate(parents) if slot != parent])
         sources = self._tensor(parents)[moved]
-        seen = torch.arange(longest, device=self._device) < lengths[:, None]
-        mask = torch.where(seen, 0.0, -torch.inf).to(self._model.dtype)[:, None, None]
+        layers = itertools.count()
 
-        def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-            cache = self._room(module.layer_idx, key)
+        @cache
+        def seen(window: int | None, dtype: torch.dtype) -> tuple[int, Tensor]:
+            """The first position that any slot sees, and the mask from there on."""
+            start = max(0, min(self._lengths[:count]) - (window or longest))
+            behind = positions[:, None] - torch.arange(start, longest, device=self._device)
+            return start, torch.where((behind >= 0) & (behind < (window or longest)), 0.0, -torch.inf).to(dtype)[
+                :, None, None
+            ]
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+            held, (start, mask) = self._room(next(layers), key), seen(scores.window, query.dtype)
             if len(moved):
-                cache[:, moved, :, :longest] = cache[:, sources, :, :longest]
-            cache[0, slots, :, positions], cache[1, slots, :, positions] = key[:, :, 0], value[:, :, 0]
-            keys, values = cache[:, :count, :, :longest]
-            # The query heads that share a key head stand in for its positions, so the cache is read once for all.
-            folded = query.reshape(count, key.shape[1], -1, query.shape[3])
-            return scaled_dot_product_attention(folded, keys, values, mask, scale=scale).reshape(query.shape)
+                held[:, moved, :, :longest] = held[:, sources, :, :longest]
+            held[0, slots, :, positions], held[1, slots, :, positions] = key[:, :, 0], value[:, :, 0]
+            keys, values = held[:, :count, :, start:longest]
+            return attention.masked(query, keys, values, mask, scores)
 
-        return attention.hidden_states(self._model, self._tensor(tokens)[:, None], positions[:, None], attend)[:, 0]
+        return self._lm.states(self._tensor(tokens)[:, None], position_ids=positions[:, None], attend=attend)[:, 0]
 
     def _prefill(self, first: int, sequences: list[np.ndarray]) -> Tensor:
         packs = pack(sequences, PREFILL_TOKENS)
@@ -92,23 +102,22 @@ class TreeDecoder:
         nodes = np.concatenate(forest.paths)
         homes = self._tensor(np.repeat(slots, [len(path) for path in forest.paths]))
         positions, index = self._tensor(forest.depth[nodes]), self._tensor(nodes)
-        inner = attention.in_blocks(forest, self._device, self._model.dtype)
+        inner, layers = attention.in_blocks(forest, self._device), itertools.count()
 
-        def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-            cache = self._room(module.layer_idx, key)
-            for half, tensor in zip(cache, (key, value), strict=True):
+        def attend(query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+            for half, tensor in zip(self._room(next(layers), key), (key, value), strict=True):
                 half[homes, :, positions] = tensor[0].transpose(0, 1)[index]
-            return inner(module, query, key, value, scale)
+            return inner(query, key, value, scores)
 
-        states = attention.forest_states(self._model, forest, attend, self._device)
+        states = attention.forest_states(self._lm, forest, attend)
         return states[self._tensor([path[-1] for path in forest.paths])]
 
 
 class PaddedDecoder:
-    """For any other architecture: left-padded rows and the model's own cache, built again whenever sequences join."""
+    """For a model without trees: left-padded rows and its own cache, built again whenever sequences join."""
 
-    def __init__(self, model: Any, device: torch.device) -> None:
-        self._model, self._device = model, device
+    def __init__(self, lm: CausalLM) -> None:
+        self._model, self._device = lm.module, lm.device
         self.clear()
 
     def clear(self) -> None:
@@ -122,8 +131,8 @@ class PaddedDecoder:
             self._cache, self._width = {}, max(map(len, self._sequences))
             rows = [[0] * (self._width - len(sequence)) + sequence for sequence in self._sequences]
         else:
-            for cache in self._cache.values():
-                cache.reorder_cache(torch.tensor(parents, device=self._device))
+            for held in self._cache.values():
+                held.reorder_cache(torch.tensor(parents, device=self._device))
             self._width += 1
             rows = [[token] for token in tokens]
         lengths = torch.tensor([len(sequence) for sequence in self._sequences], device=self._device)

@@ -70,8 +70,9 @@ class VllmEngine:
             self._pending.pop(number, None)
             raise
 
-    async def update(self, version: int, files: Sequence[str]) -> None:
-        await asyncio.wrap_future(self._ask(next(self._numbers), "update", version, list(map(os.path.abspath, files))))
+    async def update(self, version: int, files: Sequence[str], probe: Sequence[int] = ()) -> list[float]:
+        paths = list(map(os.path.abspath, files))
+        return await asyncio.wrap_future(self._ask(next(self._numbers), "update", version, paths, list(probe)))
 
     async def sleep(self) -> None:
         await asyncio.wrap_future(self._ask(next(self._numbers), "sleep"))

@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 import threading
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -13,24 +13,24 @@ from typing import Any, get_args
 
 import psutil
 import torch
-from safetensors import safe_open
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModel
 from vllm import AsyncEngineArgs, SamplingParams
 from vllm.config.lora import MaxLoRARanks
 from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
-from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
 from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine import exceptions
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from rollout.engines import EngineDeadError
-from rollout.engines.config import ADAPTER, EngineSetup
+from rollout.engines import EngineDeadError, WeightsError
+from rollout.engines.config import EngineSetup
+from rollout.model.capabilities import other_layers
 from rollout.model.loading import compute_dtype
 from rollout.records import Completion, Sampling, derive_seed
 from storage.errors import InputError
+from storage.models import ADAPTER
 
 
 class Server:
@@ -43,9 +43,6 @@ class Server:
     def __init__(self, setup: EngineSetup) -> None:
         self._setup = setup
         self.llm = AsyncLLM.from_vllm_config(_configure(setup), disable_log_stats=True)
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(setup.folder))
-        self._names = {name for name, _ in model.named_parameters()}
         self._ids = itertools.count(1)
         self._lock = asyncio.Lock()
         self._version = 0
@@ -95,11 +92,8 @@ class Server:
             if output.finish_reason not in ("abort", "length"):
                 raise RuntimeError(f"vLLM ended a request with the reason {output.finish_reason}")
 
-    async def update(self, version: int, files: list[str]) -> None:
+    async def update(self, version: int, files: list[str], probe: list[int]) -> list[float]:
         adapter = next((Path(file) for file in files if Path(file).name == ADAPTER), None)
-        # vLLM only warns of a missing weight, and goes on with the old one.
-        if files and not adapter and (missing := self._names - {name for name, _ in _tensors(files)}):
-            raise ValueError(f"the new weights lack {min(missing)}")
         async with self._turn():
             self._half_updated = True
             if self._asleep:
@@ -113,10 +107,13 @@ class Server:
                 number = next(self._ids)
                 self._adapter = LoRARequest(str(number), number, str(adapter.parent))
                 await self.llm.add_lora(self._adapter)
+                await self._on_workers("rollbook_check_adapter", number)
             elif files:
-                await self.llm.collective_rpc("rollbook_load", args=(files,))
+                await self._on_workers("rollbook_load", files)
             await self.llm.resume_generation()
             self._version, self._half_updated = version, False
+            # No request runs until the lock is free, so the answer does not depend on a batch.
+            return await self._score(probe) if probe else []
 
     async def sleep(self) -> None:
         async with self._turn():
@@ -125,31 +122,26 @@ class Server:
                 await self.llm.sleep(level=1)
                 self._asleep = True
 
+    async def _on_workers(self, method: str, argument: Any) -> None:
+        if faults := [fault for fault in await self.llm.collective_rpc(method, args=(argument,)) if fault]:
+            raise WeightsError(faults[0])
+
+    async def _score(self, ids: list[int]) -> list[float]:
+        settings = SamplingParams(
+            max_tokens=1, temperature=0, prompt_logprobs=0, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY
+        )
+        queue = await self.llm.add_request(
+            str(next(self._ids)), tokens_input(ids), settings, lora_request=self._adapter
+        )
+        found = (await queue.get()).prompt_logprobs
+        return [logprobs[token].logprob for logprobs, token in zip(found[1:], ids[1:], strict=True)]
+
     @asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:
         async with self._lock:
             if self._half_updated:
                 raise RuntimeError("an update failed part way, so the engine's weights are unknown")
             yield
-
-
-class WorkerExtension:
-    """vLLM mixes this into each of its workers, one for each tensor-parallel rank."""
-
-    def rollbook_load(self: Any, files: list[str]) -> None:
-        self.reload_weights(weights_iterator=_tensors(files))
-        if current_platform.is_cpu():
-            # A tied head has no weights of its own in the files, so its packed copy would stay as it was.
-            for head in self.get_model().modules():
-                if isinstance(head, ParallelLMHead):
-                    head.quant_method.process_weights_after_loading(head)
-
-
-def _tensors(files: list[str]) -> Iterator[tuple[str, torch.Tensor]]:
-    """Mapped, not read. In order of name, because vLLM holds q, k and v, say, until it has all three."""
-    for file in sorted(file for file in files if file.endswith(".safetensors")):
-        with safe_open(file, "pt") as tensors:
-            yield from ((name, tensors.get_tensor(name)) for name in sorted(tensors.keys()))
 
 
 def _configure(setup: EngineSetup) -> Any:
@@ -163,6 +155,8 @@ def _configure(setup: EngineSetup) -> Any:
         raise InputError(f"model.lora_rank: vLLM allows at most {max(ranks)}")
     if setup.lora_rank and gpu and dtype == torch.float32:
         raise InputError("model.dtype: on a GPU, vLLM runs LoRA only in 16 bits; choose bfloat16")
+    text = (whole := AutoConfig.from_pretrained(setup.folder)).get_text_config()
+    recurrent, scaling = other_layers(text), _query_scaling(text)
     try:
         config = AsyncEngineArgs(
             model=setup.folder,
@@ -170,17 +164,25 @@ def _configure(setup: EngineSetup) -> Any:
             tensor_parallel_size=setup.config.tensor_parallel,
             gpu_memory_utilization=setup.memory_share,
             max_num_seqs=setup.config.max_batch,
-            # The model's context, or as much of it as the cache holds.
-            max_model_len=-1,
+            max_model_len=_context(text, setup.longest),
+            hf_overrides={"text_config": scaling} if scaling and text is not whole else scaling,
+            language_model_only=True,
+            # Mistral's folders also hold a format of its own, with other names for the weights.
+            config_format="hf",
+            load_format="safetensors",
+            tokenizer_mode="hf",
             enable_lora=setup.lora_rank > 0,
             max_lora_rank=min(rank for rank in ranks if rank >= setup.lora_rank),
+            lora_target_modules=_beside_experts(text) if setup.lora_rank else None,
             enable_sleep_mode=gpu and setup.shared,
             enforce_eager=not gpu,
             # After part of a seeded prompt, vLLM rewinds its random generator, which crashes on a CPU.
             enable_chunked_prefill=None if gpu else False,
+            # Recurrent layers can cache a prefix only in such parts.
+            enable_prefix_caching=None if gpu or not recurrent else False,
             generation_config="vllm",
             logprobs_mode="processed_logprobs",
-            worker_extension_cls="rollout.engines.vllm_process.WorkerExtension",
+            worker_extension_cls="rollout.engines.vllm_worker.WorkerExtension",
             use_tqdm_on_load=False,
         ).create_engine_config(UsageContext.LLM_CLASS)
     except ValueError as error:
@@ -188,9 +190,6 @@ def _configure(setup: EngineSetup) -> Any:
         raise InputError(f"rollout.engine: vLLM refuses this model or these settings: {cause[:300]}") from None
     if not gpu:
         model, parallel = config.model_config, config.parallel_config
-        # On a CPU, vLLM packs experts at the first load only, and after a reload would compute nonsense.
-        if model.is_moe and not setup.lora_rank:
-            raise InputError("rollout.engine: on a CPU, vLLM cannot update a mixture of experts; choose builtin")
         # All of the cache is touched at once. Most of the share is left for the weights and for vLLM's processes.
         token = 2 * model.get_num_layers(parallel) * model.get_num_kv_heads(parallel) * model.get_head_size()
         room = psutil.virtual_memory().total * setup.memory_share / 4 / setup.config.tensor_parallel
@@ -200,11 +199,36 @@ def _configure(setup: EngineSetup) -> Any:
     return config
 
 
+def _context(text: Any, longest: int | None) -> int:
+    """-1 is the model's context, or as much of it as the cache holds."""
+    rope = getattr(text, "rope_parameters", None) or {}
+    # transformers chooses LongRoPE's factors by the length of the sequence, and vLLM by this limit.
+    short = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else 0
+    return short if longest and longest <= short else -1
+
+
+def _query_scaling(text: Any) -> dict[str, Any]:
+    """Ministral 3 scales its queries at late positions. vLLM reads that only from Mistral's own kind of config."""
+    rope = getattr(text, "rope_parameters", None) or {}
+    if not rope.get("llama_4_scaling_beta"):
+        return {}
+    start = rope["original_max_position_embeddings"]
+    return {"llama_4_scaling": {"original_max_position_embeddings": start, "beta": rope["llama_4_scaling_beta"]}}
+
+
+def _beside_experts(text: Any) -> list[str] | None:
+    """If the model has experts, the layers that get an adapter. vLLM would run its slower kernels on them too."""
+    with torch.device("meta"):
+        layers = dict(AutoModel.from_config(text).named_modules())
+    linear = {name.rpartition(".")[2] for name, layer in layers.items() if isinstance(layer, torch.nn.Linear)}
+    return sorted(linear) if any(name.endswith(".experts") for name in layers) else None
+
+
 def _portable(error: Exception) -> Exception:
     """An error that the worker can unpickle without importing vLLM."""
     if isinstance(error, exceptions.EngineDeadError):
         return EngineDeadError(f"vLLM's engine has died: {error}")
-    if type(error) in (InputError, ValueError, RuntimeError, FloatingPointError):
+    if type(error) in (InputError, WeightsError, ValueError, RuntimeError, FloatingPointError):
         return type(error)(str(error))
     return RuntimeError(f"vLLM failed with {type(error).__name__}: {error}")
 

@@ -1,7 +1,7 @@
 """The builtin engine's copy of the model: quick linear layers, and weights that can be replaced."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
@@ -13,10 +13,12 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from rollout.engines.config import ADAPTER
+from rollout.engines import WeightsError
 from rollout.model import onednn
+from rollout.model.names import Names, Part, homes
+from storage.models import ADAPTER, ADAPTER_CONFIG
 
-# Layers that every model with trees calls in this order, on one input.
+# Layers that nearly every model calls in this order, on one input.
 TOGETHER = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
@@ -46,41 +48,60 @@ class Packed:
 class Weights:
     """Owns the engine's parameters and adapter, and replaces them from files."""
 
-    def __init__(self, model: Any, pack: bool) -> None:
-        self._model = model.requires_grad_(False)
-        self._packed = list(_pack(model)) if pack else []
+    def __init__(self, model: Any, names: Names) -> None:
+        self._model, self._names = model.requires_grad_(False), names
+        self._packed: list[Packed] = []
         self._hooks: list[Any] = []
+
+    @torch.no_grad()
+    def pack(self) -> bool:
+        """Pack the linear layers for oneDNN, and say whether the model still gives the same logits."""
+        logits = partial(self._model, input_ids=torch.arange(2, 6)[None], use_cache=False)
+        before, self._packed = logits().logits, list(_pack(self._model))
+        try:
+            return bool((logits().logits - before).norm() < 1e-3 * before.norm())
+        except (AttributeError, IndexError, RuntimeError):
+            return False
 
     def load(self, files: Sequence[str]) -> None:
         if adapters := [Path(file) for file in files if Path(file).name == ADAPTER]:
             self._load_adapter(adapters[0])
             return
-        homes: dict[str, str] = {}
-        for file in (file for file in files if file.endswith(".safetensors")):
-            with safe_open(file, "pt") as tensors:
-                homes |= dict.fromkeys(tensors.keys(), file)
-        takers: list[tuple[list[str], Callable[..., Any]]] = [(packed.names, packed.load) for packed in self._packed]
-        takers += [([name], parameter.copy_) for name, parameter in self._model.named_parameters()]
-        if lacking := {name for names, _ in takers for name in names} - homes.keys():
-            raise ValueError(f"the new weights lack {min(lacking)}")
-        # A few at a time, because what has been read stays in memory for as long as the file is open.
-        for start in range(0, len(takers), 32):
+        found, held = homes([Path(file) for file in files if file.endswith(".safetensors")]), self._model.state_dict()
+        parts = [(part, _names_in(found, part)) for part in self._names.parts]
+        if lacking := {name for _, names in parts for name in names} - found.keys():
+            raise WeightsError(f"the new weights lack {min(lacking)}")
+        # A layer at a time, because what has been read stays in memory for as long as the file is open.
+        for part, names in parts:
             with ExitStack() as stack:
                 opened = cache(lambda file: stack.enter_context(safe_open(file, "pt")))
-                for names, take in takers[start : start + 32]:
-                    take(*(opened(homes[name]).get_tensor(name) for name in names))
+                read = {name: opened(found[name]).get_tensor(name) for name in names}
+                new = read if names is part.own else self._names.to_own(part, read)
+                for name in (name for name in part.own if name in held):
+                    held[name].copy_(new[name])
+                for packed in (packed for packed in self._packed if packed.names[0] in new):
+                    packed.load(*(new[name] for name in packed.names))
 
     def _load_adapter(self, file: Path) -> None:
         """The adapter runs beside its layer. Merged into bf16 weights, most of a small update would round away."""
-        settings = json.loads(file.with_name("adapter_config.json").read_bytes())
-        like = self._model.get_input_embeddings().weight
+        settings = json.loads(file.with_name(ADAPTER_CONFIG).read_bytes())
+        like, modules = self._model.get_input_embeddings().weight, dict(self._model.named_modules())
+        layers = modules | {self._names.adapter_name(name): module for name, module in modules.items()}
         tensors = {name: tensor.to(like, copy=True) for name, tensor in load_file(file).items()}
         while self._hooks:
             self._hooks.pop().remove()
-        for name in (name for name in tensors if name.endswith(".lora_A.weight")):
-            layer = self._model.get_submodule(name.removeprefix("base_model.model.").removesuffix(".lora_A.weight"))
-            up = tensors[name.replace("lora_A", "lora_B")] * (settings["lora_alpha"] / settings["r"])
-            self._hooks.append(layer.register_forward_hook(partial(_adapt, tensors[name], up)))
+        for name in (name for name in tensors if not name.endswith(".lora_B.weight")):
+            layer = name.removeprefix("base_model.model.").removesuffix(".lora_A.weight")
+            if layer in layers:
+                up = tensors[name.replace("lora_A", "lora_B")] * (settings["lora_alpha"] / settings["r"])
+                self._hooks.append(layers[layer].register_forward_hook(partial(_adapt, tensors[name], up)))
+            elif not layer.startswith(self._names.towers):
+                raise WeightsError(f"the model has no layer for the adapter's {name}")
+
+
+def _names_in(found: dict[str, Path], part: Part) -> list[str]:
+    """The first release exported weights under the names that they have in memory."""
+    return part.own if not found.keys() >= set(part.stored) and found.keys() >= set(part.own) else part.stored
 
 
 def _pack(model: Any) -> Iterator[Packed]:

@@ -1,14 +1,15 @@
 """Attention over a forest in one GPU kernel: FlexAttention, which skips the blocks where no node sees another."""
 
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from rollout.model.attention import BLOCK, Attend
+from rollout.model.attention import BLOCK, Attend, Scores
 from rollout.model.forest import Forest
 
 # Lengths are symbols to the compiler, which therefore cannot see that they are whole blocks.
@@ -20,31 +21,53 @@ def in_whole_blocks(forest: Forest) -> Forest:
     return forest.padded(max(2, -(-len(forest.end) // BLOCK)) * BLOCK)
 
 
-def attention(forest: Forest, device: torch.device) -> Attend:
-    """`forest` is in whole blocks."""
-    mask, kernel = block_mask(forest, device), _kernel()
+def attention(forest: Forest, device: torch.device, windows: Iterable[int | None]) -> Attend:
+    """`forest` is in whole blocks. The masks of all `windows` are made here, outside the compiled layers."""
+    masks, kernel = {window: block_mask(forest, device, window) for window in windows}, _kernel()
 
-    def attend(_module: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        return kernel(query, key, value, block_mask=mask, scale=scale, enable_gqa=True, kernel_options=_OPTIONS)
+    def attend(query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+        options = {"block_mask": masks[scores.window], "scale": scores.scale, "kernel_options": _OPTIONS}
+        if scores.cap is not None:
+            # As a tensor: the compiler would make a symbol of the number, which a kernel cannot take.
+            cap = query.new_full((), scores.cap, dtype=torch.float32)
+            options["score_mod"] = lambda score, b, h, i, j: (score / cap).tanh() * cap
+        if scores.sinks is None:
+            return kernel(query, key, value, enable_gqa=True, **options)
+        output, totals = kernel(query, key, value, enable_gqa=True, return_aux=AuxRequest(lse=True), **options)
+        # The share of the softmax that the sink leaves to the keys.
+        return (output * (totals.lse - scores.sinks[:, None]).sigmoid()[..., None]).to(output.dtype)
 
     return attend
 
 
-def block_mask(forest: Forest, device: torch.device) -> BlockMask:
+def block_mask(forest: Forest, device: torch.device, window: int | None) -> BlockMask:
     """Worked out from the ends of each block's subtrees. torch's own way looks at every pair of nodes."""
-    ends = forest.end.reshape(-1, BLOCK)
-    first = BLOCK * np.arange(len(ends))
+    ends, depths = forest.end.reshape(-1, BLOCK), forest.depth.reshape(-1, BLOCK)
+    first, reach = BLOCK * np.arange(len(ends)), window or len(forest.end)
     # [block of queries, block of keys]
     full = (first < first[:, None]) & (ends.min(1) >= first[:, None] + BLOCK)
+    full &= depths.max(1)[:, None] - depths.min(1) < reach
     partial = (first <= first[:, None]) & (ends.max(1) > first[:, None]) & ~full
+    partial &= depths.min(1)[:, None] - depths.max(1) < reach
 
     def listed(blocks: np.ndarray) -> tuple[Tensor, Tensor]:
         arrays = blocks.sum(1), np.argsort(~blocks, axis=1, kind="stable")
         counts, indexes = (torch.as_tensor(array[None, None], dtype=torch.int32, device=device) for array in arrays)
         return counts, indexes
 
-    end = torch.as_tensor(forest.end, dtype=torch.int32, device=device)
-    return BlockMask.from_kv_blocks(*listed(partial), *listed(full), BLOCK, lambda b, h, i, j: (j <= i) & (i < end[j]))
+    # Node j is seen by the nodes of its subtree whose depth is under limit[j].
+    end, depth, limit = (
+        torch.as_tensor(array, dtype=torch.int32, device=device)
+        for array in (forest.end, forest.depth, forest.depth + reach)
+    )
+
+    def sees(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return (j <= i) & (i < end[j])
+
+    def sees_in_window(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return (j <= i) & (i < end[j]) & (depth[i] < limit[j])
+
+    return BlockMask.from_kv_blocks(*listed(partial), *listed(full), BLOCK, sees_in_window if window else sees)
 
 
 @cache

@@ -27,6 +27,8 @@ from tests.runs import TASK, history, table, until, weights
 from tests.storage.driven import Driver, contents, plant_strays
 from training.cli import execute
 
+pytestmark = pytest.mark.clusters
+
 
 def accepts(port):
     with suppress(OSError), socket.create_connection(("127.0.0.1", port), 1):

@@ -36,7 +36,7 @@ class RunConfig(Section):
 
 class ModelConfig(Section):
     name: Location = Field(min_length=1)
-    """A Hugging Face hub id, or a folder."""
+    """A Hugging Face hub id or a folder, of a model or of a PEFT adapter."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """What generators and trainer compute in: by default float32 on a CPU and bfloat16 on a GPU."""
     lora_rank: int = Field(0, ge=0, le=512)

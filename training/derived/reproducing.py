@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -163,11 +165,34 @@ def distance(original: History, again: History) -> str:
         for run in (again, original)
     )
     if {name: w.shape for name, w in ours.items()} != {name: w.shape for name, w in theirs.items()}:
-        return "This model has other tensors than the original, so there is no distance."
+        return _distance_once_loaded(original, again)
     jobs = weight_jobs(step, ours, theirs, Tolerance(0, 0))
     differing = [tensor for tensor in merge(t for job in jobs if callable(job) for t in job()) if tensor.first]
-    if not differing:
-        return f"The weights at step {step} are bit-equal to the original's, in all {len(ours)} tensors."
-    worst = max(differing, key=lambda tensor: tensor.max_abs)
-    count = f"{len(differing)} of {len(ours)} tensors"
-    return f"At step {step}, {count} differ, by at most {worst.max_abs:.3g} ({worst.name})."
+    return _verdict(step, {tensor.name: tensor.max_abs for tensor in differing}, len(ours))
+
+
+def _distance_once_loaded(original: History, again: History) -> str:
+    """The first release exported some families under the names that transformers gives their weights in memory."""
+    from rollout.model.loading import load_model, without_towers
+
+    def loaded(run: History, stack: ExitStack) -> dict[str, Any]:
+        saved = run.saved["model"][again.step]
+        paths = [file.path for file in saved.files if file.path.rpartition("/")[0] == saved.path]
+        folder = Path(stack.enter_context(run.folder.local(paths))[0]).parent
+        return without_towers(load_model(str(folder), "auto")).state_dict()
+
+    with ExitStack() as stack, suppress(InputError):
+        ours, theirs = loaded(again, stack), loaded(original, stack)
+        if {name: w.shape for name, w in ours.items()} == {name: w.shape for name, w in theirs.items()}:
+            gaps = {
+                name: (w - theirs[name]).abs().max().item() for name, w in ours.items() if not w.equal(theirs[name])
+            }
+            return _verdict(again.step, gaps, len(ours))
+    return "This model has other tensors than the original, so there is no distance."
+
+
+def _verdict(step: int, gaps: dict[str, float], tensors: int) -> str:
+    if not gaps:
+        return f"The weights at step {step} are bit-equal to the original's, in all {tensors} tensors."
+    worst = max(gaps, key=gaps.__getitem__)
+    return f"At step {step}, {len(gaps)} of {tensors} tensors differ, by at most {gaps[worst]:.3g} ({worst})."

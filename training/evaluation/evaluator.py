@@ -10,14 +10,14 @@ from itertools import count, islice
 from pathlib import Path
 
 from rollout.data.prompts import Prompts
-from rollout.engines.config import ADAPTER
+from rollout.model.source import starting_folder
 from rollout.records import Sampling
 from rollout.worker import Batch, Draw, WrittenBatch
 from storage import layout, tables
 from storage.errors import InputError, RunError
 from storage.events import Evaluation, Metric, Part, Saved
 from storage.history import History
-from storage.models import model_folder
+from storage.models import ADAPTER, ADAPTER_CONFIG
 from storage.writer import FencedError
 from training.evaluation import harness
 from training.inputs import Inputs
@@ -166,7 +166,7 @@ class Evaluator:
     async def _command(self, step: int, saved: Saved | None) -> list[Metric]:
         folder, pins, name = self._folder, self._inputs.pins, self._new_output(step)
         with ExitStack() as stack:
-            model = str(model_folder(pins.model, pins.revision))
+            model = str(starting_folder(pins.model, pins.revision))
             if saved:
                 paths = [file.path for file in saved.files if file.path.rpartition("/")[0] == saved.path]
                 model = str(Path((await asyncio.to_thread(stack.enter_context, folder.local(paths)))[0]).parent)
@@ -188,5 +188,5 @@ class Evaluator:
 def _weight_files(model: Saved) -> list[str]:
     """What an engine loads of a saved model: its adapter if it has one, and otherwise all of its weights."""
     paths = [file.path for file in model.files]
-    adapter = [path for path in paths if path.endswith((f"/adapter/{ADAPTER}", "/adapter/adapter_config.json"))]
+    adapter = [path for path in paths if path.endswith((f"/adapter/{ADAPTER}", f"/adapter/{ADAPTER_CONFIG}"))]
     return adapter or [path for path in paths if path.endswith(".safetensors")]

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from dataflow.errors import WorkerError
 from rollout.chat.template import Chat
+from rollout.model.source import starting_folder
 from rollout.records import derive_seed
 from storage import tables
 from storage.errors import InputError, RunError
@@ -19,7 +20,6 @@ from storage.folder import File, Folder
 from storage.groups import COLUMNS, Group, read_groups, summarise
 from storage.history import History, read_record
 from storage.ledger import Verdict
-from storage.models import model_folder
 from storage.query import Query
 from storage.writer import Writer
 from training.inputs import Inputs
@@ -169,7 +169,7 @@ def copy_groups(candidates: Sequence[Candidate], target: Folder, pins: Pins) -> 
         tables.read(Folder(url), file).filter(pc.field("group_id").isin(ids)) for (url, file), ids in wanted.items()
     )
     if table["token_ids"].null_count:
-        chat = Chat.load(str(model_folder(pins.model, pins.revision)))
+        chat = Chat.load(str(starting_folder(pins.model, pins.revision)))
         rows = [row if row["token_ids"] is not None else row | _tokens(chat, row) for row in table.to_pylist()]
         table = pa.Table.from_pylist(rows, tables.TRAJECTORIES)
     file = tables.write(target, tables.new_path("trajectories/train", 0), table)

@@ -1,48 +1,67 @@
-"""Whole weights as safetensors files, gathered one tensor at a time. Every rank takes part, and rank 0 writes."""
+"""Whole weights as safetensors files, gathered a layer at a time. Every rank takes part, and rank 0 writes."""
 
 import copy
+import itertools
 import json
 import shutil
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from rollout.engines.config import ADAPTER
+from rollout.engines import probe
 from storage.folder import Folder
+from storage.models import ADAPTER, INDEX, companions
+from training.trainer import lora
 from training.trainer.policy import Policy, local
 
 SHARD_BYTES = 2 << 30
-_COPIED = ("*token*", "vocab.*", "merges.txt", "*.model", "*.jinja", "chat_template.json", "generation_config.json")
 
 Staged = dict[str, Path]
 """Local files, by the paths that they are to have in the run."""
 
 
+def write_probe(policy: Policy, folder: Folder, path: str, token_ids: list[int]) -> Staged:
+    found = probe.Probe(
+        token_ids=token_ids, logprobs=policy.score(token_ids), dtype=str(policy.dtype).removeprefix("torch.")
+    )
+    if dist.get_rank():
+        return {}
+    staged = folder.stage(target := f"{path}/{probe.FILE}")
+    staged.write_text(found.model_dump_json())
+    return {target: staged}
+
+
 def write_for_generators(policy: Policy, folder: Folder, path: str) -> Staged:
     if policy.lora:
         return _write_adapter(policy, folder, path)
-    return _write_shards(_merged(policy, policy.dtype), folder, path)
+    return _write_shards(_trained(policy, policy.dtype), folder, path)
 
 
 def write_model(policy: Policy, folder: Folder, path: str) -> Staged:
-    """A folder that `from_pretrained` opens, at the master weights' precision. An adapter is merged, and kept too."""
-    staged = _write_shards(_merged(policy, torch.float32), folder, path)
+    """The starting model's folder with the master weights in it. An adapter is merged, and kept too."""
+    staged = _write_shards(
+        itertools.chain(_trained(policy, torch.float32, tied=True), _untrained(policy)), folder, path
+    )
     if policy.lora:
         staged |= _write_adapter(policy, folder, f"{path}/adapter")
     if dist.get_rank() == 0:
         with tempfile.TemporaryDirectory() as scratch:
-            for file in {file for pattern in _COPIED for file in Path(policy.folder).glob(pattern) if file.is_file()}:
+            for file in companions(Path(policy.folder)):
                 shutil.copyfile(file, Path(scratch, file.name))
             if policy.setup.chat_template:
                 Path(scratch, "chat_template.jinja").write_text(policy.setup.chat_template, encoding="utf-8")
-            config = copy.deepcopy(policy.module.config)
-            config.dtype = torch.float32
-            config.save_pretrained(scratch)
+            config = Path(scratch, "config.json")
+            config.write_text(
+                json.dumps(json.loads(config.read_bytes(), object_hook=_in_float32) | {"dtype": "float32"}, indent=2)
+            )
             staged |= _stage_all(scratch, folder, path)
     return staged
 
@@ -59,28 +78,36 @@ def save_tensors(tensors: dict[str, Tensor], folder: Folder, path: str) -> Stage
     return {path: staged}
 
 
-def _whole(policy: Policy, parameter: Tensor) -> Tensor:
+def _whole(policy: Policy, name: str) -> Tensor:
+    if name not in policy.parameters:
+        return lora.merged(name, partial(_whole, policy), policy.lora)
     if dist.get_world_size() == 1:
-        return local(parameter).detach()
-    return parameter.detach().to(policy.device).full_tensor()  # type: ignore[attr-defined]
+        return local(policy.parameters[name]).detach()
+    return policy.parameters[name].detach().to(policy.device).full_tensor()  # type: ignore[attr-defined]
 
 
-def _merged(policy: Policy, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    for name, parameter in policy.parameters.items():
-        if ".lora_" in name:
-            continue
-        weight = _whole(policy, parameter)
-        if policy.lora and name.endswith(".base_layer.weight"):
-            layer = name.removesuffix(".base_layer.weight")
-            down, up = (_whole(policy, policy.parameters[f"{layer}.lora_{side}.default.weight"]) for side in "AB")
-            change = up @ down * (policy.lora.lora_alpha / policy.lora.r)
-            weight = weight + (change.T if policy.lora.fan_in_fan_out else change)
-        yield name.replace(".base_layer.", "."), weight.to(dtype)
-    # Buffers that are saved with a model never change, but its file needs them.
-    for name, buffer in policy.module.named_buffers():
-        owner, _, own_name = name.rpartition(".")
-        if own_name not in policy.module.get_submodule(owner)._non_persistent_buffers_set:
-            yield name, buffer
+def _trained(policy: Policy, dtype: torch.dtype, tied: bool = False) -> Iterator[tuple[str, Tensor]]:
+    """The text weights, under the checkpoint's names. With `tied`, a weight that it holds twice comes twice."""
+    names, buffers = policy.names, dict(policy.module.named_buffers())
+    for part in names.parts:
+        own = {name: buffers[name] if name in buffers else _whole(policy, name).to(dtype) for name in part.own}
+        for name, tensor in names.to_stored(part, own).items():
+            yield name, tensor
+            yield from ((second, tensor.clone()) for second, first in names.tied.items() if tied and first == name)
+
+
+def _untrained(policy: Policy) -> Iterator[tuple[str, Tensor]]:
+    """What else the checkpoint holds, such as a vision tower or a head that drafts tokens."""
+    names = policy.names
+    trained = {name for part in names.parts for name in part.stored} | names.tied.keys()
+    for name, file in names.source.items():
+        if name not in trained and dist.get_rank() == 0:
+            with safe_open(file, "pt") as tensors:
+                yield name, tensors.get_tensor(name)
+
+
+def _in_float32(config: dict[str, Any]) -> dict[str, Any]:
+    return config | {key: "float32" for key in ("dtype", "torch_dtype") if config.get(key)}
 
 
 def _write_shards(tensors: Iterator[tuple[str, Tensor]], folder: Folder, path: str) -> Staged:
@@ -104,19 +131,21 @@ def _write_shards(tensors: Iterator[tuple[str, Tensor]], folder: Folder, path: s
     if shard:
         flush(f"model-{len(staged) + 1:05}.safetensors" if staged else "model.safetensors")
     if len(staged) > 1:
-        index = staged[f"{path}/model.safetensors.index.json"] = folder.stage(f"{path}/model.safetensors.index.json")
+        index = staged[f"{path}/{INDEX}"] = folder.stage(f"{path}/{INDEX}")
         index.write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": homes}))
     return staged
 
 
 def _write_adapter(policy: Policy, folder: Folder, path: str) -> Staged:
-    tensors = {
-        f"base_model.model.{n.replace('.default.', '.')}": _whole(policy, p) for n, p in policy.trainable.items()
-    }
+    named = {policy.names.adapter_name(name): _whole(policy, name) for name in policy.trainable}
     if dist.get_rank() or policy.lora is None:
         return {}
+    tensors = {f"base_model.model.{name.replace('.default.', '.')}": tensor for name, tensor in named.items()}
+    config = copy.copy(policy.lora)
+    # In full, because a vision tower has layers with the same last names.
+    config.target_modules = sorted({name.partition(".lora_")[0] for name in named})
     with tempfile.TemporaryDirectory() as scratch:
-        policy.lora.save_pretrained(scratch)
+        config.save_pretrained(scratch)
         return save_tensors(tensors, folder, f"{path}/{ADAPTER}") | _stage_all(scratch, folder, path)
 
 

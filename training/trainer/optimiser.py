@@ -11,6 +11,7 @@ from safetensors import safe_open
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from storage.errors import InputError
 from storage.events import Saved
 from storage.folder import Folder
 from training.algorithms.presets import Objective
@@ -78,6 +79,11 @@ class Optimiser:
         """Read only the files that hold this rank's rows. They are all checked before anything changes."""
         files = {file.path.rpartition("/")[2]: file for file in saved.files}
         index = json.loads(folder.read(files[INDEX]))
+        if experts := [name for name in index["shapes"] if ".experts." in name and name not in self._parameters]:
+            raise InputError(
+                f"this run's adapter has {experts[0]}, and adapters on experts could never be sampled or exported. "
+                "Start a new run, and give it this one's rollouts with replay.sources"
+            )
         pieces: dict[str, list[tuple[int, slice, slice]]] = {}
         for name, (size, *_) in index["shapes"].items():
             own = _rows(size, dist.get_rank(), dist.get_world_size())

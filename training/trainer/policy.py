@@ -1,24 +1,33 @@
 """A Hugging Face model, sharded by FSDP2, that gives logprobs for stored rows."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
 from torch.distributed.tensor import DTensor
 
 from rollout.model import attention, products
-from rollout.model.capabilities import why_no_tree
-from rollout.model.loading import compute_dtype, load_model
-from rollout.records import derive_seed
-from training.trainer import compiled
+from rollout.model.capabilities import had_trees_in_format_1, try_trees
+from rollout.model.causal_lm import CausalLM
+from rollout.model.loading import compute_dtype, load_model, without_towers
+from rollout.model.names import Names
+from training.trainer import compiled, heads, logprobs, lora
 from training.trainer.activations import checkpointed
-from training.trainer.logprobs import Sequence, over_padded_rows, over_tree
+from training.trainer.logprobs import Sequence
 from training.trainer.messages import PolicySetup
+
+T = TypeVar("T")
 
 
 class Policy:
@@ -28,8 +37,11 @@ class Policy:
         self.folder, self.setup, self.device = folder, setup, device
         self.dtype = compute_dtype(setup.dtype, device)
         self.module = module = load_model(folder, "auto")
-        self.why_no_tree = why_no_tree(module.config)
-        self.lora = _add_lora(module, setup) if setup.lora_rank else None
+        self.names = Names(module, folder)
+        # Before the towers go: a seed gives the first weights that it gave when they were adapted too.
+        self.lora = lora.add_adapter(module, setup) if setup.lora_rank else None
+        without_towers(module)
+        self._scales = {m: float(m.embed_scale) for m in module.modules() if hasattr(m, "scalar_embed_scale")}
         if products.by_onednn(device, self.dtype):
             products.use_in_linear_layers(module)
         on_gpu = device.type == "cuda"
@@ -42,34 +54,59 @@ class Policy:
         if mesh.size() == 1 and not on_gpu and self.dtype == torch.float32:
             # With nothing to gather, reduce or cast, FSDP would only copy every weight and gradient to and fro.
             options["ignored_params"] = set(module.parameters())
-        for layer in max((m for m in module.modules() if isinstance(m, nn.ModuleList)), key=_size, default=[]):
-            if on_gpu and setup.compile and not self.why_no_tree:
-                layer.forward = compiled.fused(layer.forward)
-            layer.forward = checkpointed(layer.forward, setup.activation_checkpointing, device)
+        layers: Any = max((m for m in module.modules() if isinstance(m, nn.ModuleList)), key=_size, default=[])
+        for layer in layers:
             fully_shard(_widened(layer), **options)
         # Embeddings and head stay in one group, so that tied ones stay tied.
         fully_shard(_widened(module), **options)
-        method = over_padded_rows if self.why_no_tree else compiled.over_tree if on_gpu else over_tree
-        module.logprobs = partial(method, module, device=device)
-        register_fsdp_forward_method(module, "logprobs")
+        # Whatever uses those two must do so within a call of this, for which FSDP gathers them.
+        module.gathered = lambda work: work()
+        register_fsdp_forward_method(module, "gathered")
+        self._lm = self._observe(lambda: CausalLM(module, device))
+        self.trees = self._observe(lambda: try_trees(self._lm))
+        for layer in layers:
+            if on_gpu and setup.compile and not self.trees.why_not:
+                layer.forward = compiled.fused(layer.forward)
+            layer.forward = checkpointed(layer.forward, setup.activation_checkpointing, device)
+        self.pack_as("trees")
         self.parameters: dict[str, Tensor] = dict(module.named_parameters())
         self.trainable = {name: parameter for name, parameter in self.parameters.items() if parameter.requires_grad}
 
+    def pack_as(self, packing: str | None) -> None:
+        """Compute from now on as `Execution.packing` says, if the model allows."""
+        lm, on_gpu = self._lm, self.device.type == "cuda"
+        # A GPU repeats no step to the bit, so it has no use for the older way.
+        whole_logits = packing is None and not on_gpu and not had_trees_in_format_1(self.module.config)
+        for embedding, rounded in self._scales.items():
+            # transformers has rounded Gemma's scale to the checkpoint's type, and the older way left it so.
+            embedding.embed_scale = torch.tensor(
+                embedding.scalar_embed_scale if packing else rounded, device=self.device
+            )
+        self.uses_trees = not (self.trees.why_not or packing == "rows" or whole_logits)
+        over_tree = partial(compiled.over_tree, windows=self.trees.windows) if on_gpu else logprobs.over_tree
+        bare = compiled.head if on_gpu else heads.bare
+        head = heads.whole if whole_logits else bare if lm.bare_head else heads.own
+        self._logprobs = partial(over_tree if self.uses_trees else logprobs.over_padded_rows, lm, head=head)
+
     def logprobs(self, rows: list[Sequence]) -> tuple[Tensor, Tensor]:
         """The logprob and the entropy at each sampled token. Every rank must call this equally often."""
-        return self.module.logprobs(rows)
+        return self.module.gathered(partial(self._logprobs, rows))
+
+    def score(self, token_ids: list[int]) -> list[float]:
+        """The logprob of each token after the first, by a plain forward pass. Every rank must call this."""
+        self.pack_as("trees")
+        ids = torch.as_tensor(token_ids, device=self.device)
+        with torch.compiler.set_stance("force_eager") if self.device.type == "cuda" else nullcontext():
+            logits = self._observe(lambda: self.module.forward(input_ids=ids[None, :-1], use_cache=False).logits[0])
+        return logits.float().log_softmax(-1).gather(1, ids[1:, None])[:, 0].tolist()
 
     @contextmanager
     def working(self) -> Iterator[None]:
         """Outside this, `module` is an ordinary model. Backward passes belong inside: they may run layers again."""
-        config, plain = self.module.config, self.module.config._attn_implementation
-        config._attn_implementation = plain if self.why_no_tree else attention.IMPLEMENTATION
         # After a forward pass with no backward, FSDP keeps a gathered copy, which an update would leave stale.
         self.module.reshard()
-        try:
+        with attention.in_place(self.module) if self.uses_trees else nullcontext():
             yield
-        finally:
-            config._attn_implementation = plain
         self.module.reshard()
 
     @contextmanager
@@ -82,6 +119,16 @@ class Policy:
         finally:
             for layer in layers:
                 layer.set_scale("default", 1)
+
+    def _observe(self, work: Callable[[], T]) -> T:
+        # FSDP looks for tensors in what is returned, and takes it apart to do so.
+        results: list[T] = []
+        with torch.no_grad():
+            self.module.gathered(lambda: results.append(work()))
+        for part in self.module.modules():
+            if isinstance(part, FSDPModule):
+                part.reshard()
+        return results[0]
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -99,20 +146,3 @@ def _widened(module: nn.Module) -> Any:
             # A copy even of float32, which is otherwise still mapped from the model's file.
             parameter.data = parameter.data.to(torch.float32, copy=True)
     return module
-
-
-def _add_lora(module: Any, setup: PolicySetup) -> Any:
-    import peft
-
-    lora = peft.LoraConfig(
-        r=setup.lora_rank,
-        lora_alpha=2 * setup.lora_rank,
-        target_modules="all-linear",
-        task_type="CAUSAL_LM",
-        base_model_name_or_path=setup.model,
-        fan_in_fan_out=module.config.model_type == "gpt2",
-    )
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(derive_seed(setup.seed, "lora"))
-        peft.inject_adapter_in_model(lora, module)
-    return module.eval().peft_config["default"]

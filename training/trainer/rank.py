@@ -18,11 +18,11 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from rollout.engines import LOADING
 from rollout.model.loading import device_for
+from rollout.model.source import starting_folder
 from storage import tensors
 from storage.dumps import recorder
 from storage.events import Execution, Saved
 from storage.folder import File, Folder
-from storage.models import model_folder
 from storage.plan import Plan
 from training.config.keys import TensorsConfig
 from training.trainer import export, probes
@@ -40,7 +40,8 @@ class Rank:
     ) -> None:
         self._setup, self._rank, self._ranks, self._ip = setup, rank, ranks, ip
         self._device, self._timeout = device_for(gpus), timedelta(seconds=timeout)
-        self._folder = str(model_folder(setup.model, setup.revision))
+        with LOADING:
+            self._folder = str(starting_folder(setup.model, setup.revision))
         self._stack = ExitStack()
         self._stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(threads)
@@ -83,7 +84,7 @@ class Rank:
         self._optimiser = Optimiser(self._policy.trainable, self._device)
         self.module = self._policy.module
         probes.check_names(self.module, watched)
-        return self._policy.why_no_tree
+        return self._policy.trees.why_not
 
     def restore(self, folder: Folder, checkpoint: Saved) -> None:
         self._optimiser.load(folder, checkpoint)
@@ -108,9 +109,11 @@ class Rank:
         """Take a step again, as its outcome says it was taken."""
         self._begin(folder, file, execution)[0].run(self._optimiser, self._starting_model, only=applied)
 
-    def publish(self, folder: Folder, path: str) -> list[str]:
+    def publish(self, folder: Folder, path: str, probe: list[int], with_weights: bool) -> list[str]:
         """Write the weights for the generators. They are scratch, so they are not made durable."""
-        staged = export.write_for_generators(self._policy, folder, path)
+        staged = export.write_probe(self._policy, folder, path, probe)
+        if with_weights:
+            staged |= export.write_for_generators(self._policy, folder, path)
         for target, local in staged.items():
             folder.share(local, target)
         return list(staged)
@@ -146,7 +149,8 @@ class Rank:
 
     def _begin(self, folder: Folder, file: File, execution: Execution) -> tuple[Step, Plan]:
         torch.set_num_threads(execution.threads)
-        plan = Plan.read(folder, file)
+        plan, self._packing = Plan.read(folder, file), execution.packing
+        self._policy.pack_as(execution.packing)
         return Step(self._policy, plan, folder, execution.micro_batch_tokens, self._check), plan
 
     @contextmanager
@@ -159,6 +163,7 @@ class Rank:
             setup = replace(self._setup, activation_checkpointing=False)
             with LOADING:
                 self._reference = Policy(self._folder, setup, self._mesh, self._device)
+        self._reference.pack_as(self._packing)
         yield self._reference
 
     @contextmanager

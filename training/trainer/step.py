@@ -67,7 +67,7 @@ class Step:
         for update in plan.updates:
             numbers = range(start, start := start + len(update.rows))
             active = [n for n in numbers if self._advantages[n] or not objective.needs_advantage]
-            packs = pack([self.rows[n].inputs for n in active], budget, ranks, share=not policy.why_no_tree)
+            packs = pack([self.rows[n].inputs for n in active], budget, ranks, share=policy.uses_trees)
             self._batches.append([[active[index] for index in chosen] for chosen in packs[rank::ranks]])
 
     def run(

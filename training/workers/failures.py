@@ -13,8 +13,8 @@ class WorkError(RunError):
 
 
 def belongs_to(error: WorkerError) -> Literal["run", "worker", "work"]:
-    """The run if its files are at fault, the worker if another might succeed, and otherwise the work itself."""
-    if {"DamageError", "OSError"} & set(error.kinds) and not out_of_memory(error):
+    """The run if its files or weights are at fault, the worker if another might succeed, and otherwise the work."""
+    if {"DamageError", "OSError", "WeightsError"} & set(error.kinds) and not out_of_memory(error):
         return "run"
     lost = isinstance(error, WorkerLostError) or "EngineDeadError" in error.kinds
     return "worker" if lost or out_of_memory(error) or ruins_process(error) else "work"

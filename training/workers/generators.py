@@ -214,7 +214,7 @@ class GeneratorPool:
         try:
             await cluster.call(group, group.ready)
             async with self._weights_lock:
-                if self.version:
+                if self.version or self._weight_files:
                     await cluster.call(group, group.update(self.version, cluster.folder, self._weight_files))
                 if self._asleep:
                     await cluster.call(group, group.sleep())

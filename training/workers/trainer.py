@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 from dataflow.errors import WorkerError, WorkerLostError
 from dataflow.group import Each, WorkerGroup
 from dataflow.placement import TRAINER, Worker, trainer_order
+from rollout.engines import probe
 from storage.events import Execution, Planned, Saved
 from storage.folder import File, unique
 from storage.plan import Plan
@@ -50,6 +51,8 @@ class Trainer:
             shares_device=cluster.layout.shared,
             chat_template=inputs.chat_template,
         )
+        self._probe = inputs.chat.tokenizer.encode(probe.TEXT)[: probe.TOKENS]
+        self._packing: Literal["trees", "rows"] = "trees"
         self._workers = cluster.layout.roles[TRAINER]
         self._wanted = len(self._workers)
         self.micro_batch_tokens = (
@@ -92,7 +95,9 @@ class Trainer:
 
         async def work(group: WorkerGroup) -> tuple[Result, Execution]:
             threads = self._cluster.layout.threads(TRAINER, group.workers[0])
-            own = Execution(ranks=len(group), threads=threads, micro_batch_tokens=self.micro_batch_tokens)
+            own = Execution(
+                ranks=len(group), threads=threads, micro_batch_tokens=self.micro_batch_tokens, packing=self._packing
+            )
             execution = self._possible(required or own, self._memory)
             self._doing = _Taking(planned, execution, self._memory)
             call = group.train(self._cluster.folder, planned.plan, execution, self._config.track.tensors)
@@ -103,10 +108,11 @@ class Trainer:
         return await self._with_recovery(work)
 
     async def publish(self, step: int) -> list[str]:
-        """Write the weights for the generators, and return their paths."""
+        """Write the weights and their probe for the generators, and return the paths. They have those of step 0."""
 
         async def work(group: WorkerGroup) -> list[str]:
-            call = group.publish(self._cluster.folder, self._cluster.folder.sign(f"{SCRATCH}/{step}-{unique()}"))
+            path = self._cluster.folder.sign(f"{SCRATCH}/{step}-{unique()}")
+            call = group.publish(self._cluster.folder, path, self._probe, step > 0)
             return (await self._cluster.call(group, call))[0]
 
         return await self._with_recovery(work)
@@ -151,7 +157,10 @@ class Trainer:
 
     def _possible(self, execution: Execution, memory: MemoryLimits) -> Execution:
         tokens = memory.allow(execution.micro_batch_tokens)
-        return Execution(ranks=len(self._workers), threads=execution.threads, micro_batch_tokens=tokens)
+        packing = execution.packing and ("rows" if self._packing == "rows" else execution.packing)
+        return Execution(
+            ranks=len(self._workers), threads=execution.threads, micro_batch_tokens=tokens, packing=packing
+        )
 
     async def _with_recovery(self, work: Callable[[WorkerGroup], Awaitable[T]]) -> T:
         """Do `work` on ranks that are current. After each failure that the policy allows, form them and try again."""
@@ -235,7 +244,7 @@ class Trainer:
         )
         ip, port = await cluster.call(group, group[0].listen())
         plain = (await cluster.call(group, group.join(ip, port, self._config.track.tensors.modules)))[0]
-        self._has_loaded, self._doing = True, "other"
+        self._has_loaded, self._doing, self._packing = True, "other", "rows" if plain else "trees"
         if plain and not self._writer:
             cluster.progress.note(f"This model is trained on plain rows, not prefix trees: {plain}.")
         return group

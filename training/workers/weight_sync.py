@@ -13,7 +13,8 @@ from training.workers.trainer import Trainer
 class WeightSync:
     """Brings the generators to each version in turn. It owns that order, and deletes each version's files after use.
 
-    A version whose weights have not `changed` is only renumbered, and needs no file.
+    A version whose weights have not `changed` is only renumbered, and needs no file. Version 0
+    comes with a probe all the same, by which the generators prove that they hold the trainer's weights.
     """
 
     def __init__(
@@ -29,7 +30,7 @@ class WeightSync:
             if changed:
                 # The new file then takes the old one's pages, which a virtual machine fills three times as fast.
                 self._folder.remove(await self.generators.release_files(SCRATCH))
-            await self._load(version, await self._trainer.publish(version) if changed else [])
+            await self._load(version, await self._publish(version, changed))
 
     async def sync_in_background(self, version: int, changed: bool, then: Callable[[], Awaitable[None]]) -> None:
         """Return once the trainer has written `version`.
@@ -37,7 +38,7 @@ class WeightSync:
         The generators load it after the version before, and get no later one until `then` has run.
         """
         with self._progress.phase("publish"):
-            paths = await self._trainer.publish(version) if changed else []
+            paths = await self._publish(version, changed)
         previous = self._loading
 
         async def load() -> None:
@@ -52,6 +53,9 @@ class WeightSync:
         """Wait for whatever goes on in the background."""
         if self._loading:
             await self._loading
+
+    async def _publish(self, version: int, changed: bool) -> list[str]:
+        return await self._trainer.publish(version) if changed or not version else []
 
     async def _load(self, version: int, paths: list[str]) -> None:
         self._folder.remove(await self.generators.load_weights(version, paths))

@@ -73,13 +73,14 @@ def _marked(text: str) -> str | None:
 
 def _boxes(text: str) -> Iterator[_Box]:
     r"""Each closed \boxed{} and <answer> that holds something, in the order in which they close."""
-    opened: list[re.Match[str]] = []
+    # A plain brace is None: a long run of kept matches would set the garbage collector going again and again.
+    opened: list[re.Match[str] | None] = []
     for bracket in _BRACKET.finditer(text) if re.search(_BOX, text) else ():
         if bracket["box"] or bracket[0] == "{":
-            opened.append(bracket)
-        elif opened and bracket[0] == ("</answer>" if opened[-1][0] == "<answer>" else "}"):
+            opened.append(bracket if bracket["box"] else None)
+        elif opened and bracket[0] == ("</answer>" if opened[-1] and opened[-1][0] == "<answer>" else "}"):
             start = opened.pop()
-            if start["box"] and not _BLANK.fullmatch(text, start.end(), bracket.start()):
+            if start and not _BLANK.fullmatch(text, start.end(), bracket.start()):
                 yield _Box(start.start(), bracket.end(), slice(start.end(), bracket.start()))
 
 

@@ -9,20 +9,21 @@ from collections import Counter
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
+from rollout.engines import WeightsError
 from rollout.engines.builtin import BuiltinEngine
-from rollout.engines.config import ADAPTER, EngineConfig, EngineSetup
+from rollout.engines.config import EngineConfig, EngineSetup
 from rollout.records import Sampling
+from storage.models import ADAPTER
 from tests import tiny
 
 PROMPTS = [[0, 5, 6, 7, 8], [0, 5, 6, 9], [0, 5, 6, 7, 8], list(range(2, 200))]
 BUILTIN = ["builtin", pytest.param("builtin on GPU 0", marks=pytest.mark.gpu)]
 
 
-def build(name, folder, lora_rank=0, **config):
+def build(name, folder, lora_rank=0, dtype="float32", **config):
     name, _, gpu = name.partition(" on GPU ")
-    setup = EngineSetup(EngineConfig(engine=name, **config), folder, "float32", lora_rank, gpus=tuple(gpu))
+    setup = EngineSetup(EngineConfig(engine=name, **config), folder, dtype, lora_rank, gpus=tuple(gpu), longest=512)
     if name == "builtin":
         return BuiltinEngine(setup)
     if not importlib.util.find_spec("vllm"):
@@ -33,9 +34,8 @@ def build(name, folder, lora_rank=0, **config):
 
 
 def weights_of(net, folder):
-    path = os.path.join(folder, "model.safetensors")
-    save_file({name: parameter.detach().clone() for name, parameter in net.named_parameters()}, path)
-    return [path]
+    net.save_pretrained(folder)
+    return [os.path.join(folder, "model.safetensors")]
 
 
 def adapted(net, rank, seed, folder):
@@ -182,7 +182,7 @@ def test_weights_that_are_incomplete_or_not_finite_are_an_error(engine, run, tmp
     with pytest.raises(FloatingPointError):
         run(engine.generate(PROMPTS[0], Sampling(3)))
     del net.model.norm
-    with pytest.raises(ValueError, match=r"lack model\.norm\.weight"):
+    with pytest.raises(WeightsError, match=r"lack model\.norm\.weight"):
         run(engine.update(2, weights_of(net, tmp_path)))
 
 

@@ -189,7 +189,7 @@ def test_it_dies_with_a_worker_that_is_killed_while_it_starts(tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "tensor_parallel", "lora_rank", "message"),
-    [("llama", 3, 0, "attention heads"), ("llama", 1, 1000, "model.lora_rank"), ("qwen3_moe", 1, 0, "experts")],
+    [("llama", 3, 0, "attention heads"), ("llama", 1, 1000, "model.lora_rank")],
 )
 def test_what_vllm_cannot_run_is_refused(kind, tensor_parallel, lora_rank, message, tmp_path):
     folder = tiny.save(tmp_path, kind, **dict(tiny.ARCHITECTURES)[kind])

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from rollout.model import attention, flex
+from rollout.model.attention import Scores
 from rollout.model.forest import Forest
 
 CPU = torch.device("cpu")
@@ -26,7 +27,7 @@ def blocks(counts, indexes):
 def test_the_block_mask_is_the_one_that_torch_finds_from_every_pair(sequences):
     forest = flex.in_whole_blocks(Forest.of(sequences))
     end, size = torch.as_tensor(forest.end), len(forest.end)
-    ours = flex.block_mask(forest, CPU)
+    ours = flex.block_mask(forest, CPU, None)
     theirs = create_block_mask(lambda b, h, i, j: (j <= i) & (i < end[j]), None, None, size, size, device=CPU)
     for kind in ("kv", "full_kv", "q", "full_q"):
         found, expected = (
@@ -35,14 +36,35 @@ def test_the_block_mask_is_the_one_that_torch_finds_from_every_pair(sequences):
         assert found == expected
 
 
+@settings(deadline=None, derandomize=True, max_examples=40)
+@given(SEQUENCES, st.sampled_from([1, 100, 128, 129, 256, 400]))
+def test_a_windows_block_mask_holds_just_the_pairs_within_it(sequences, window):
+    forest = flex.in_whole_blocks(Forest.of(sequences))
+    mask, j = flex.block_mask(forest, CPU, window), torch.arange(len(forest.end))
+    i, end, depth = j[:, None], torch.as_tensor(forest.end), torch.as_tensor(forest.depth)
+    seen = torch.zeros(len(j), len(j), dtype=torch.bool)
+    for kind, pairs in (("kv", mask.mask_mod(0, 0, i, j)), ("full_kv", torch.ones_like(seen))):
+        for row, columns in enumerate(blocks(getattr(mask, f"{kind}_num_blocks"), getattr(mask, f"{kind}_indices"))):
+            for column in columns:
+                block = slice(128 * row, 128 * row + 128), slice(128 * column, 128 * column + 128)
+                seen[block] = pairs[block]
+    assert torch.equal(seen, (j <= i) & (i < end[j]) & (depth[i] - depth[j] < window))
+
+
+def test_a_window_skips_the_blocks_behind_it():
+    mask = flex.block_mask(Forest.of([np.zeros(128 * 40)]), CPU, 256)
+    assert (mask.kv_num_blocks + mask.full_kv_num_blocks).max() == 3
+
+
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-def test_flex_attention_and_blocks_agree(monkeypatch):
+@pytest.mark.parametrize("scores", [Scores(0.3), Scores(0.3, 40, 2.0), Scores(None, 150, None, torch.arange(4.0))])
+def test_flex_attention_and_blocks_agree(monkeypatch, scores):
     monkeypatch.setattr(flex, "_kernel", lambda: flex_attention)
     chance = np.random.default_rng(0)
     forest = Forest.of([np.r_[np.arange(100), chance.integers(0, 3, 70)] for _ in range(4)])
     padded, size = flex.in_whole_blocks(forest), len(forest.end)
     inputs = [torch.randn(1, heads, len(padded.end), 16) for heads in (4, 2, 2)]
-    found = flex.attention(padded, CPU)(None, *inputs, 0.3)
-    expected = attention.in_blocks(forest, CPU, torch.float32)(None, *(tensor[:, :, :size] for tensor in inputs), 0.3)
+    found = flex.attention(padded, CPU, [scores.window])(*inputs, scores)
+    expected = attention.in_blocks(forest, CPU)(*(tensor[:, :, :size] for tensor in inputs), scores)
     assert size < len(padded.end) and found.isfinite().all()
     torch.testing.assert_close(found[:, :, :size], expected)

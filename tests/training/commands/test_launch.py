@@ -28,6 +28,7 @@ from tests.runs import TASK, history, until
 from training.cli import execute
 from training.config.loading import load_config
 
+pytestmark = pytest.mark.clusters
 AWKWARD = "a b'c\"d $(touch x)`touch x` %j\\ #é\n#PBS -q no\r\nz"
 ASKING_FOR_GPUS = [
     *("--gres=gpu:8", "--gres=gpu", "--gres=tmp:9G,gpu:a100:8", "--gres gpu:8", "--gres=shard:1", "--gpus=8"),

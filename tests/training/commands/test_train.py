@@ -52,6 +52,7 @@ def test_bad_input_exits_with_2_and_names_its_cause(argument, cause, settings, t
     assert sorted(os.listdir()) == sorted(files)
 
 
+@pytest.mark.clusters
 @pytest.mark.timeout(600)
 def test_signals_stop_a_run_of_its_own_resumably_and_leave_no_process(settings, train, tmp_path):
     overrides = ["run.steps=40", f"data.eval={TASK}:held_out", "eval.every=20"]

@@ -6,6 +6,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from rollout.model import attention, flex
+from rollout.model.causal_lm import CausalLM
 from tests import tiny
 from tests.training.trainer.formulas import TEMPERATURE, assert_gradients, make_rows, padded
 from training.trainer import activations, compiled
@@ -30,6 +31,7 @@ def compiler(monkeypatch):
 def test_gradients_are_exact_and_no_new_length_is_compiled(compiler, monkeypatch):
     monkeypatch.setattr(compiled, "CHUNK", 30 * 262)
     net, plain = tiny.model(), tiny.model()
+    lm = CausalLM(net, CPU)
     net.config._attn_implementation = attention.IMPLEMENTATION
     for layer, again in zip(net.model.layers, (False, True)):
         layer.forward = activations.checkpointed(compiled.fused(layer.forward), again, CPU)
@@ -41,7 +43,7 @@ def test_gradients_are_exact_and_no_new_length_is_compiled(compiler, monkeypatch
             for row in batch
         ]
         net.zero_grad()
-        logprobs, entropy = compiled.over_tree(net, sequences, CPU)
+        logprobs, entropy = compiled.over_tree(lm, sequences, compiled.head, [None])
         (logprobs.sum() + entropy.square().sum()).backward()
         expected, expected_entropy, mask = padded(plain, batch, TEMPERATURE)
         torch.testing.assert_close((logprobs, entropy), (expected[mask], expected_entropy[mask]))

@@ -26,13 +26,24 @@ def cluster(client):
 def step(cluster, tmp_path):
     """Takes `steps` on the same rows, on real ranks. Gives the last result, and each update's weights and gradients."""
 
-    def step(model, rows, *overrides, ranks=1, budget=4096, advantages=ADVANTAGES, steps=1, library=None, **setup):
+    def step(
+        model,
+        rows,
+        *overrides,
+        ranks=1,
+        budget=4096,
+        advantages=ADVANTAGES,
+        steps=1,
+        library=None,
+        packing="trees",
+        **setup,
+    ):
         folder = Folder(tmp_path / "run")
         arguments = (PolicySetup(model, **setup), Each(range(ranks)), ranks, "127.0.0.1", (), 1, 60, library)
         group = WorkerGroup(cluster, cluster.workers().result()[:ranks], "trainer", RecordingRank, *arguments)
         try:
             why_no_tree = group.join(*group[0].listen().result(), []).result()[0]
-            execution = Execution(ranks=ranks, threads=1, micro_batch_tokens=budget)
+            execution = Execution(ranks=ranks, threads=1, micro_batch_tokens=budget, packing=packing)
             for number in range(1, steps + 1):
                 plan = write_plan(folder, rows, advantages, overrides, number)
                 result = group.train(folder, plan, execution, TensorsConfig(enabled=False)).result()[0]
@@ -52,10 +63,18 @@ def test_gradients_equal_those_of_padded_rows(step, kind, changes, library, tmp_
     net = tiny.model(kind, **changes)
     rows = make_rows(net)
     result, updates, why_no_tree, _ = step(tiny.save(tmp_path / "model", kind, **changes), rows, library=library)
-    assert bool(why_no_tree) == bool(changes.get("sliding_window") or kind == "lfm2")
+    assert bool(why_no_tree) == (kind in tiny.PLAIN_ROWS)
     loss = reference_loss("grpo", net, net, rows, ADVANTAGES)
     assert result.metrics["loss"] == pytest.approx(loss.item(), abs=1e-5)
     assert_gradients(net, loss, updates[0][1])
+
+
+@pytest.mark.parametrize("packing", ["rows", None])
+def test_a_step_can_be_taken_again_on_the_plain_rows_that_it_first_had(step, packing, tmp_path):
+    kind, changes = next(each for each in tiny.ARCHITECTURES if each[0] == "gemma2")
+    rows = make_rows(net := tiny.model(kind, **changes))
+    _, updates, _, _ = step(tiny.save(tmp_path / "model", kind, **changes), rows, packing=packing)
+    assert_gradients(net, reference_loss("grpo", net, net, rows, ADVANTAGES), updates[0][1])
 
 
 @pytest.mark.parametrize(("ranks", "budget", "library"), [(1, 4096, "mkl"), (2, 40, "onednn")])

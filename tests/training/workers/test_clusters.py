@@ -22,6 +22,7 @@ from tests.programs import ROLLBOOK, free_ports, gone, listening, running, worke
 from tests.runs import TASK, distance, history, until
 from training.cli import execute
 
+pytestmark = pytest.mark.clusters
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": logging.CRITICAL}
 DASK = (sys.executable, "-m", "dask")
 UUIDS = [f"GPU-{letter * 8}-0000" for letter in "abcde"]

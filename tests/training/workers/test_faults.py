@@ -19,6 +19,7 @@ from training.config.loading import load_config
 from training.driver import prepare
 from training.job import Job
 
+pytestmark = pytest.mark.clusters
 LONG = ("run.steps=10", "checkpoint.every=4", "rollout.workers=2", "train.workers=2")
 
 

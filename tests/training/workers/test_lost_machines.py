@@ -16,6 +16,8 @@ from dataflow.processes import Processes
 from tests.programs import gone, running
 from tests.runs import TASK, distance, history, table, until
 
+pytestmark = pytest.mark.clusters
+
 
 @pytest.fixture
 def site(tmp_path):

@@ -2,11 +2,16 @@
 
 import numpy as np
 import peft
+import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests import tiny
+import storage
+from tests import faulty, tiny
 from tests.runs import TASK, distance, table
+from training.config.loading import load_config
+from training.driver import prepare
+from training.job import Job
 
 
 def test_sampler_trainer_and_transformers_agree_at_temperature_0_6(train):
@@ -53,3 +58,26 @@ def test_lora_trains_publishes_and_exports_its_adapter(train, tmp_path):
     for net, agrees in ((merged, True), (adapted, True), (tiny.model(), False)):
         logprobs = tiny.logprobs(net, row.token_ids).detach().numpy()[row.loss_mask[1:]]
         assert np.allclose(logprobs, row.logprobs[row.loss_mask], atol=2e-4) == agrees
+
+
+@pytest.mark.parametrize(
+    ("fault", "changes", "steps", "words"),
+    [
+        ("another model", [], 0, "version 0: their logprobs of one sentence differ"),
+        ("nothing is loaded", ["train.lr=1e-6"], 1, "version 1: its logprobs have stayed the same"),
+        ("nothing is loaded", ["model.lora_rank=2", "model.dtype=bfloat16"], 3, "version 3: its logprobs have stayed"),
+        ("a weight is lost", [], 1, "the new weights lack model.norm.weight"),
+        ("a weight is spoilt", ["rollout.max_staleness=1"], 1, "version 1: their logprobs of one sentence differ"),
+        ("names do not land", ["model.lora_rank=2"], 1, "the model has no layer for the adapter's .*blocks"),
+    ],
+)
+def test_a_broken_update_stops_the_run(fault, changes, steps, words, settings, client, tmp_path):
+    model = tiny.save(tmp_path / "model")
+    tiny.save(tmp_path / "model/other", seed=1)
+    (tmp_path / "model/fault").write_text(fault)
+    config = load_config(None, *settings, f"model.name={model}", f"run.dir={tmp_path}/run", "run.steps=9", *changes)
+    driver = prepare(config, client, {"generator": faulty.BrokenWorker})
+    with pytest.raises(storage.RunError, match=f"(?s)generator on worker-.*{words}.*rollbook resume"):
+        Job(driver.session, driver.run).wait(show=False)
+    # An asynchronous run's next step is already under way.
+    assert storage.open_run(tmp_path / "run").step - steps in (0, config.rollout.max_staleness)

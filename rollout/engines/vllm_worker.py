@@ -1,0 +1,64 @@
+"""What runs inside vLLM's workers: loading weights, and seeing that each has arrived. vLLM itself only logs that."""
+
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from safetensors import safe_open
+from vllm.model_executor.layers.fused_moe import FusedMoEConfig
+from vllm.model_executor.layers.fused_moe import layer as experts
+from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
+from vllm.model_executor.models.glm4 import Glm4ForCausalLM
+from vllm.platforms import current_platform
+
+# GLM-4 has one layer for both, and vLLM would want an adapter for each.
+Glm4ForCausalLM.packed_modules_mapping["gate_up_proj"] = ["gate_up_proj"]
+if current_platform.is_cpu():
+    # With any adapter, vLLM would give experts a kernel that only a GPU has. Ours never adapt them.
+    experts.FusedMoEConfig = lambda **settings: FusedMoEConfig(**settings | {"is_lora_enabled": False})
+
+
+class WorkerExtension:
+    """vLLM mixes this into each of its workers, one for each tensor-parallel rank. A method returns what is wrong."""
+
+    def rollbook_load(self: Any, files: list[str]) -> str | None:
+        model, loaded = self.get_model(), set[str]()
+        load = model.load_weights
+
+        def recording(weights: Any) -> Any:
+            loaded.update(names := load(weights))
+            return names
+
+        with mock.patch.object(model, "load_weights", recording):
+            self.reload_weights(weights_iterator=_tensors(files))
+        if current_platform.is_cpu():
+            _pack_again(model)
+        wanted = {_plain(name) for name, _ in model.named_parameters()}
+        lacking = wanted - set(map(_plain, loaded))
+        return f"the new weights lack {min(lacking)}, as vLLM calls it" if lacking else None
+
+    def rollbook_check_adapter(self: Any, number: int) -> str | None:
+        manager = self.model_runner.lora_manager._adapter_manager
+        unused = manager.get_adapter(number).loras.keys() - manager.modules.keys()
+        return f"vLLM has no layer for the adapter's {min(unused)}" if unused else None
+
+
+def _tensors(files: list[str]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Mapped, not read. In order of name, because vLLM holds q, k and v, say, until it has all three."""
+    for file in sorted(file for file in files if file.endswith(".safetensors")):
+        with safe_open(file, "pt") as tensors:
+            yield from ((name, tensors.get_tensor(name)) for name in sorted(tensors.keys()))
+
+
+def _pack_again(model: Any) -> None:
+    """On a CPU, vLLM packs experts at the first load only, and a tied head has no weights of its own in the files."""
+    for layer in model.modules():
+        if isinstance(layer, ParallelLMHead):
+            layer.quant_method.process_weights_after_loading(layer)
+        elif hasattr(layer, "w13_weight"):
+            layer.quant_method.moe_kernel.fused_experts.process_weights_after_loading(layer)
+
+
+def _plain(name: str) -> str:
+    return name.replace(".base_layer.", ".")

@@ -1,0 +1,49 @@
+"""A Hugging Face causal LM in two halves, so that logits need exist only a few at a time."""
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from storage.errors import InputError
+
+
+class CausalLM:
+    """Knows where a model's body ends and its head begins, from having watched one forward pass."""
+
+    @torch.no_grad()
+    def __init__(self, module: Any, device: torch.device) -> None:
+        self.module, self.device = module, device
+        embedding, ended = module.get_input_embeddings(), list[tuple[nn.Module, Any]]()
+        holders = [part for part in module.modules() if part is not module and embedding in part.modules()]
+        with ExitStack() as hooks:
+            for part in holders:
+                hooks.enter_context(part.register_forward_hook(lambda part, _, output: ended.append((part, output))))
+            expected = module.forward(input_ids=torch.arange(2, 4, device=device)[None], use_cache=False).logits[0]
+        # The outermost ends last.
+        self._body, output = ended[-1]
+        self._output = type(output)
+        if not hasattr(output, "last_hidden_state") or not _same(self.logits(output[0][0]), expected):
+            raise InputError(f"model.name: the logits of {type(module).__name__} need more than its last hidden states")
+        # Large, so that a cap on the logits shows.
+        head, states = module.get_output_embeddings(), 100 * output[0][0]
+        plain = type(head) is nn.Linear and head.bias is None and head.in_features == states.shape[-1]
+        self.bare_head = plain and _same(self.logits(states), head(states[None])[0])
+        """Whether the logits are one matrix product, with no cap, scale or bias."""
+
+    def states(self, tokens: Tensor, **inputs: Any) -> Tensor:
+        """The last hidden states [B, T, hidden] of `tokens` [B, T]."""
+        return self._body(input_ids=tokens, use_cache=False, **inputs)[0]
+
+    def logits(self, states: Tensor) -> Tensor:
+        """[N, hidden] to [N, vocabulary], by the model's own forward pass, in which the body only answers `states`."""
+        self._body.forward = lambda *_, **__: self._output(last_hidden_state=states[None])
+        try:
+            return self.module.forward(input_ids=states.new_zeros(1, len(states), dtype=torch.long)).logits[0]
+        finally:
+            del self._body.forward
+
+
+def _same(one: Tensor, other: Tensor) -> bool:
+    return one.shape == other.shape and torch.allclose(one.float(), other.float(), 1e-5, 1e-6, equal_nan=True)

@@ -1,0 +1,96 @@
+"""The names that a model's weights have in its checkpoint, which are their names everywhere outside the model.
+
+transformers renames weights as it loads them, and fuses a layer's experts into one tensor.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from safetensors import safe_open
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from rollout.model.loading import towers
+from storage.errors import InputError
+from storage.models import weight_files
+
+
+@dataclass(frozen=True)
+class Part:
+    """Weights that are converted together: a layer's, or one by itself."""
+
+    own: list[str]
+    stored: list[str]
+    only_renamed: bool
+    """If so, the two lists are in the same order."""
+
+
+class Names:
+    """Owns the map between the text weights of a model that has just been loaded and the tensors of its folder."""
+
+    def __init__(self, model: Any, folder: str) -> None:
+        self.source = homes(weight_files(Path(folder)))
+        """The file of each tensor in the folder."""
+        conversions, self._prefix = model._weight_conversions or [], f"{model.base_model_prefix}."
+        self._saving = SimpleNamespace(config=model.config, _weight_conversions=conversions)
+        reverse = [conversion.reverse_transform() for conversion in reversed(conversions)]
+        self._loading = SimpleNamespace(config=model.config, _weight_conversions=reverse)
+        self.parts: list[Part] = []
+        self.tied: dict[str, str] = {}
+        """Where the folder has a tied weight twice: the first stored name, by the second."""
+        self.towers = tuple(f"{name}." for name in towers(model))
+        self._is_text_half = not self.towers and any(name.startswith("model.language_model.") for name in self.source)
+        layers, first = dict[str, Any](), dict[int, str]()
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if name.startswith(self.towers):
+                continue
+            if first.setdefault(id(tensor), name) == name:
+                layers.setdefault(re.sub(r"(\.\d+)\..*", r"\1", name), {})[name] = tensor.detach().to("meta")
+            elif (second := self._stored_name(name)) in self.source:
+                self.tied[second] = self._stored_name(first[id(tensor)])
+        for own in layers.values():
+            stored = self._convert(own)
+            if lacking := stored.keys() - self.source.keys() - set(self.tied.values()):
+                raise InputError(f"model.name: {min(lacking)} would have no place in an export of {folder}")
+            same = {id(tensor): name for name, tensor in stored.items()}
+            only_renamed = same.keys() == set(map(id, own.values()))
+            self.parts.append(
+                Part([*own], [same[id(t)] for t in own.values()] if only_renamed else [*stored], only_renamed)
+            )
+
+    def to_stored(self, part: Part, own: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return (
+            dict(zip(part.stored, map(own.__getitem__, part.own), strict=True))
+            if part.only_renamed
+            else self._convert(own)
+        )
+
+    def to_own(self, part: Part, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        if part.only_renamed:
+            return dict(zip(part.own, map(stored.__getitem__, part.stored), strict=True))
+        return revert_weight_conversion(self._loading, dict(stored))
+
+    def adapter_name(self, name: str) -> str:
+        """peft names a layer by its path in the checkpoint's own class, of which we may have loaded only a half."""
+        return re.sub(r"^model\.", "model.language_model.", name) if self._is_text_half else name
+
+    def _stored_name(self, name: str) -> str:
+        return next(iter(self._convert({name: Tensor()})))
+
+    def _convert(self, own: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        stored = revert_weight_conversion(self._saving, dict(own)) if self._saving._weight_conversions else own
+        # GPT-2's checkpoint, for one, is that of the bare body.
+        return {name if name in self.source else name.removeprefix(self._prefix): t for name, t in stored.items()}
+
+
+def homes(files: list[Path]) -> dict[str, Path]:
+    """The file of each tensor in `files`."""
+    found: dict[str, Path] = {}
+    for file in files:
+        with safe_open(file, "pt") as tensors:
+            found |= dict.fromkeys(tensors.keys(), file)
+    return found

@@ -1,0 +1,221 @@
+"""Each family's whole round: a step against plain transformers, then publish, export and reopen.
+
+`make test` takes two of each family's eight settings, and `make test-models` takes all.
+"""
+
+import asyncio
+import importlib.util
+import itertools
+import json
+import os
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from dataflow.cluster import Cluster
+from dataflow.group import Each, WorkerGroup
+from rollout.engines import probe
+from rollout.records import Sampling
+from storage.events import Execution
+from storage.folder import Folder
+from tests import tiny
+from tests.families import FAMILIES
+from tests.faulty import RecordingRank
+from tests.rollout.engines.test_engines import PROMPTS, build
+from tests.training.trainer.formulas import ADVANTAGES, TEMPERATURE, make_rows, padded, reference_loss, write_plan
+from training.config.keys import TensorsConfig
+from training.trainer.messages import PolicySetup
+
+EVERYTHING = "ROLLBOOK_ALL_MODELS" in os.environ
+SETTINGS = list(itertools.product((0, 8), ("float32", "bfloat16"), (1, 2)))
+ONE_OF_EACH_KIND = ["Qwen3.5", "Qwen3 MoE", "Gemma 3"]
+PROBE = list(range(40, 40 + probe.TOKENS))
+# The mean distance of logprobs. A step moves them by ten times the larger, or more.
+ROUNDING = {"float32": 1e-4, "bfloat16": 0.05}
+
+
+@dataclass
+class Trained:
+    why_no_tree: str | None
+    logprobs: dict
+    weights: dict
+    gradients: dict
+    published: list[str]
+    probe: probe.Probe
+    export: Path
+
+
+@pytest.fixture(scope="module")
+def cluster(client):
+    with Cluster.join(client, "family tests", 60, 30) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return cache(lambda name: FAMILIES[name].save(tmp_path_factory.mktemp("source")))
+
+
+@pytest.fixture(scope="module")
+def trained(cluster, source, tmp_path_factory):
+    """Takes a large step on real ranks, and with an adapter a second, in which both of its halves have gradients."""
+
+    def trained(name, rows, lora_rank, dtype, ranks):
+        folder, setup = Folder(tmp_path_factory.mktemp("run")), PolicySetup(source(name), None, dtype, lora_rank)
+        arguments = (setup, Each(range(ranks)), ranks, "127.0.0.1", (), 1, 60)
+        group = WorkerGroup(cluster, cluster.workers().result()[:ranks], "trainer", RecordingRank, *arguments)
+        try:
+            why_no_tree = group.join(*group[0].listen().result(), []).result()[0]
+            execution = Execution(ranks=ranks, threads=1, micro_batch_tokens=4096, packing="trees")
+            for step in range(1, 2 + bool(lora_rank)):
+                plan = write_plan(folder, rows, ADVANTAGES, ["train.lr=2e-2"], step)
+                group.train(folder, plan, execution, TensorsConfig(enabled=False)).result()
+            paths = group.publish(folder, "scratch", PROBE, True).result()[0]
+            group.save(folder, "model", "export").result()
+            group.seal(folder, "export").result()
+            (weights, gradients), logprobs = group[0].recorded().result()[-1], group[0].logprobs_seen().result()
+        finally:
+            group.close().result()
+        told, *files = (str(folder.at(path)) for path in paths)
+        told = probe.Probe.model_validate_json(Path(told).read_bytes())
+        return Trained(why_no_tree, logprobs, weights, gradients, files, told, Path(folder.at("export")))
+
+    return trained
+
+
+def reference(family, folder, found, dtype=torch.float32):
+    """Plain transformers and peft with the weights that the last step began from, and its parameters by our names."""
+    net = family.open(folder, dtype)
+    if (found.export / "adapter").exists():
+        net = peft.PeftModel.from_pretrained(net, found.export / "adapter", is_trainable=True).base_model.model.eval()
+    theirs = {name.replace("language_model.", ""): parameter for name, parameter in net.named_parameters()}
+    parameters = {name: theirs[name.replace("language_model.", "")] for name in found.weights}
+    for name, parameter in parameters.items():
+        parameter.data = found.weights[name].to(parameter.dtype)
+    return net, parameters
+
+
+def gradient(net, parameters, rows):
+    reference_loss("grpo", net, net, rows, ADVANTAGES).backward()
+    return torch.cat([parameter.grad.float().flatten() for parameter in parameters.values()])
+
+
+def gap(net, token_ids, logprobs):
+    with torch.no_grad():
+        return (tiny.logprobs(net, token_ids)[-len(logprobs) :] - torch.tensor(logprobs)).abs().mean().item()
+
+
+def assert_follows(engine, found, before, after, dtype):
+    """The engine takes what was published, and then samples from `after`, no longer from `before`."""
+
+    async def sample():
+        scored = await engine.update(1, found.published, PROBE)
+        return scored, await asyncio.gather(*(engine.generate(prompt, Sampling(12)) for prompt in PROMPTS[2:]))
+
+    scored, completions = asyncio.run(sample())
+    probe.Witness(ROUNDING[dtype]).check(1, found.probe, scored)
+    for prompt, completion in zip(PROMPTS[2:], completions):
+        gaps = [gap(net, prompt + completion.token_ids, completion.logprobs) for net in (after, before)]
+        assert gaps[0] < ROUNDING[dtype] < gaps[1] / 3, gaps
+
+
+def cases():
+    for number, name in enumerate(FAMILIES):
+        # Two settings that have nothing in common, and other ones for the next family.
+        for setting in SETTINGS if EVERYTHING else (SETTINGS[number % 4], SETTINGS[-1 - number % 4]):
+            yield name, *setting
+
+
+@pytest.mark.parametrize(("name", "lora_rank", "dtype", "ranks"), cases())
+def test_a_family_trains_publishes_and_exports(name, lora_rank, dtype, ranks, source, trained):
+    family, folder = FAMILIES[name], source(name)
+    start = family.open(folder)
+    found = trained(name, rows := make_rows(start), lora_rank, dtype, ranks)
+    assert (found.why_no_tree is None) == family.trees, found.why_no_tree
+
+    net, parameters = reference(family, folder, found)
+    logprobs, _, mask = padded(net, rows, TEMPERATURE)
+    errors = torch.cat([logprobs[row][mask[row]] - seen for row, seen in found.logprobs.items()])
+    assert errors.abs().mean() < 2 * ROUNDING[dtype]
+    exact, ours = gradient(net, parameters, rows), torch.cat([g.flatten() for g in found.gradients.values()])
+    # In bfloat16, the measure is what plain transformers loses in that type.
+    plain = exact if dtype == "float32" else gradient(*reference(family, folder, found, torch.bfloat16), rows)
+    assert (ours - exact).norm() < 1e-4 * exact.norm() + 2 * (plain - exact).norm()
+
+    assert_stands_in_for(found.export, Path(folder), lora_rank)
+    export = family.open(found.export)
+    assert gap(export, PROBE, found.probe.logprobs) < ROUNDING[dtype]
+    if lora_rank:
+        adapted = peft.PeftModel.from_pretrained(family.open(folder), found.export / "adapter")
+        assert gap(adapted, PROBE, found.probe.logprobs) < ROUNDING[dtype]
+    assert_follows(build("builtin", folder, lora_rank, dtype), found, start, export, dtype)
+
+
+def assert_stands_in_for(export, folder, lora_rank):
+    assert set(os.listdir(export)) - {"adapter"} == set(os.listdir(folder))
+    ours, theirs = ((path / "config.json").read_text() for path in (export, folder))
+    assert json.loads(ours) == json.loads(theirs.replace('"bfloat16"', '"float32"'))
+    ours, theirs = (load_file(path / "model.safetensors") for path in (export, folder))
+    assert {name: t.shape for name, t in ours.items()} == {name: t.shape for name, t in theirs.items()}
+    for name in theirs:
+        untrained = any(part in name for part in ("vis", "multi_modal", "mtp.", "e_score", "layer_scalar"))
+        if untrained or not lora_rank:
+            assert torch.equal(ours[name].float(), theirs[name].float()) == untrained, name
+    if "lm_head.weight" in ours and json.loads((folder / "config.json").read_text())["tie_word_embeddings"]:
+        assert torch.equal(ours["lm_head.weight"], ours["model.embed_tokens.weight"])
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="`make test-vllm` runs this")
+@pytest.mark.parametrize("name", FAMILIES if EVERYTHING else ONE_OF_EACH_KIND)
+def test_vllm_opens_an_export_and_follows_updates(name, source, trained):
+    family, folder, dtype = FAMILIES[name], source(name), FAMILIES[name].on_vllm
+    start = family.open(folder)
+    whole, adapter = (trained(name, make_rows(start), lora_rank, dtype, 1) for lora_rank in (0, 8))
+    # An engine takes most of a minute to start, so one serves for both. But gpt-oss's cannot load whole weights
+    # once it has room for an adapter, which no run asks of it.
+    alone = name == "gpt-oss"
+    with on_vllm(whole.export, 0 if alone else 8, dtype) as engine:
+        probe.Witness(ROUNDING[dtype]).check(0, whole.probe, asyncio.run(engine.update(0, [], PROBE)))
+        scored = asyncio.run(engine.update(0, [f"{folder}/model.safetensors"], PROBE))
+        assert gap(start, PROBE, scored) < ROUNDING[dtype]
+        for found in [whole] if alone else [adapter, whole]:
+            assert_follows(engine, found, start, family.open(found.export), dtype)
+    if alone:
+        with on_vllm(folder, 8, dtype) as engine:
+            assert_follows(engine, adapter, start, family.open(adapter.export), dtype)
+
+
+@contextmanager
+def on_vllm(folder, lora_rank, dtype):
+    engine = build("vllm", str(folder), lora_rank, dtype)
+    try:
+        yield engine
+    finally:
+        asyncio.run(engine.close())
+
+
+def test_gemma_4_is_inexact_in_bfloat16_only_while_its_attention_is_unscaled(tmp_path):
+    def loss_of_precision(sharp):
+        folder = FAMILIES["Gemma 4"].save(tmp_path / str(sharp), sharp)
+        nets = [FAMILIES["Gemma 4"].open(folder, dtype) for dtype in (torch.float32, torch.bfloat16)]
+        rows = make_rows(nets[0])
+        exact, rough = (gradient(net, dict(net.model.language_model.named_parameters()), rows) for net in nets)
+        return (rough - exact).norm() / exact.norm()
+
+    assert loss_of_precision(sharp=False) < 0.05 < 0.15 < loss_of_precision(sharp=True)
+
+
+def test_the_manual_has_this_table():
+    rows = [
+        f"| {name} | `{family.kind}` | {'prefix trees' if family.trees else 'padded rows'} | {family.on_vllm} |"
+        for name, family in FAMILIES.items()
+    ]
+    manual = (Path(__file__).parents[1] / "docs/models.md").read_text()
+    assert [line for line in manual.splitlines() if line.startswith("| ")][1:] == rows
