@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Message = dict[str, Any]
+Schema = dict[str, Any]
+"""A tool, as OpenAI's chat API describes one."""
 FinishReason = Literal["stop", "length", "error"]
 
 
@@ -23,6 +25,8 @@ class Prompt:
     """Every column of the source row, as JSON values."""
     is_text: bool = False
     """Whether the source gave a string, not messages."""
+    tools: list[Schema] = field(default_factory=list)
+    """The schemas of the row's own tools, which the model is shown."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class Sampling:
     top_p: float = 1.0
     seed: int = 0
     stop_ids: frozenset[int] = frozenset()
+    stop: tuple[str, ...] = ()
+    """Strings that end the completion, with the token that completes one."""
 
 
 @dataclass

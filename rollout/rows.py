@@ -1,11 +1,15 @@
 """Episodes as rows of the trajectories table."""
 
 import json
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import compress, dropwhile, pairwise, takewhile
 from typing import Any
 
-from rollout.records import Prompt, Rollout, Sampling, Score
+from rollout.chat import reasoning
+from rollout.records import Prompt, Rollout, Sampling, Score, Segment
 from rollout.rewards.scorer import Sample
 from rollout.text import encodable
 from storage.groups import group_id
@@ -25,11 +29,25 @@ class PlayedEpisode:
     score_seconds: float = 0.0
 
 
-def sample_of(prompt: Prompt, rollout: Rollout) -> Sample:
-    """What reward functions see of an episode: its last segment."""
-    last = rollout.segments[-1]
-    sampled = [token for token, version in zip(last.token_ids, last.versions, strict=True) if version >= 0]
-    return Sample(prompt, last.completion, sampled, last.messages, last.finish_reason, rollout.reward)
+def sample_of(prompt: Prompt, segments: Sequence[Segment], reward: float | None) -> Sample:
+    """What reward functions see of an episode: all its segments. `reward` is its environment's or its agent's."""
+    last, texts = segments[-1], [segments[0].completion]
+    for earlier, later in pairwise(segments):
+        texts += [*_between(earlier, later), later.completion]
+    sampled = [token for one in segments for token in compress(one.token_ids, one.loss_mask)]
+    reply = last.messages[-1]["content"]
+    is_cut_in_thought = last.finish_reason == "length" and reasoning.is_only_thought(
+        reasoning.opening((last.prompt + last.completion).removesuffix(reply)) + reply
+    )
+    return Sample(prompt, "\n".join(texts), sampled, last.messages, last.finish_reason, reward, is_cut_in_thought)
+
+
+def _between(earlier: Segment, later: Segment) -> list[str]:
+    """What the model was told after one segment's last reply and before the next one's first."""
+    shared = sum(takewhile(bool, map(operator.eq, earlier.messages, later.messages)))
+    new = dropwhile(lambda message: message["role"] in ("system", "assistant"), later.messages[shared:])
+    told = (message.get("content") for message in takewhile(lambda message: message["role"] != "assistant", new))
+    return [text for text in told if isinstance(text, str)]
 
 
 def score_columns(score: Score, pass_threshold: float) -> dict[str, Any]:

@@ -197,7 +197,7 @@ class RolloutWorker:
         scorable = [episode for episode in episodes if episode.rollout.segments and not episode.rollout.error]
         started = time.time()
         scores = await self._scorer.score(
-            [sample_of(episode.prompt, episode.rollout) for episode in scorable], batch.version
+            [sample_of(one.prompt, one.rollout.segments, one.rollout.reward) for one in scorable], batch.version
         )
         for episode, score in zip(scorable, scores, strict=True):
             episode.score, episode.score_seconds = score, time.time() - started

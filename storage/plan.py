@@ -1,5 +1,7 @@
 """A step's plan: all that the trainer needs to know, beside the stored rows, to take that step."""
 
+from collections.abc import Iterable
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
@@ -21,6 +23,11 @@ class PlannedRow(NamedTuple):
     advantage: float
     tokens: int
     """How many of its tokens were sampled."""
+
+
+def by_episode(rows: Iterable[PlannedRow]) -> list[list[PlannedRow]]:
+    """The rows of each episode. A plan lists them together."""
+    return [list(own) for _, own in groupby(rows, lambda row: row.episode_id)]
 
 
 class Update(Stored):

@@ -138,7 +138,7 @@ class Driver:
         session.cleanup.enter_context(Trackers(config, writer.folder, writer.record.run_id, session.progress))
         setup = self.inputs.worker_setup(writer.folder)
         recorder.configure(setup.dumps, "driver", verbose=setup.verbose_dumps)
-        for note in _notes(config, writer.history):
+        for note in (*_notes(config, writer.history), *self.inputs.notes()):
             session.progress.note(note)
 
     async def _make_loop(

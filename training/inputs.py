@@ -39,6 +39,11 @@ class Inputs:
             raise InputError(f"{prompts.where(index)}: {error}") from None
         return tokens <= self.config.data.max_prompt_tokens and tokens < self.chat.context_length
 
+    def notes(self) -> list[str]:
+        """What to tell the user about the chat template."""
+        sets = [self.prompts, *self.eval_sets.values()]
+        return self.episodes.notes(rows_have_tools=any(prompts and prompts.has_tools for prompts in sets))
+
     def worker_setup(self, folder: Folder) -> WorkerSetup:
         """What the generators of the run in `folder` are built from."""
         config = self.config

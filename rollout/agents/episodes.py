@@ -5,6 +5,7 @@ import inspect
 import math
 from collections.abc import Callable
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 from rollout.agents.config import AgentConfig
@@ -12,7 +13,8 @@ from rollout.agents.environment import Environment
 from rollout.agents.guard import ADVICE, LoopGuard
 from rollout.agents.thread import is_cancellation
 from rollout.agents.tools import Tools
-from rollout.agents.trajectory import Episode, LimitReached, Trajectory
+from rollout.agents.trajectory import Episode, LimitReached, Trajectory, is_kept_as_rendered
+from rollout.chat import checks
 from rollout.chat.template import Chat
 from rollout.code import Code, user_traceback
 from rollout.engines import Generator
@@ -51,10 +53,22 @@ class Episodes:
             self._tools = Tools(map(code.load, config.tools))
         except TypeError as error:
             raise InputError(f"rollout.tools: {error}") from None
+        if config.tools and config.max_turns > 1:
+            checks.check_tools(chat, self._tools.schemas)
+        self._calls_tools = bool(config.tools) or (
+            config.agent is not None and any("call_tools" in text for text in code.files.values())
+        )
+
+    def notes(self, rows_have_tools: bool) -> list[str]:
+        """What to tell the user at the start: where these episodes can't follow the model's own chat template."""
+        config = self._config
+        has_turns = config.max_turns > 1 and bool(config.env or config.agent)
+        return list(checks.notes(self._chat, has_tools=self._calls_tools or rows_have_tools, has_turns=has_turns))
 
     def prompt_tokens(self, prompt: Prompt) -> int:
         """The length of the prompt as the model sees it, tool schemas included. Far past the context, a lower bound."""
-        text = self._chat.render(prompt.messages, self._tools.schemas)
+        rendered = is_kept_as_rendered(prompt.messages, self._rendered(prompt))
+        text = self._chat.render(prompt.messages, self._tools.showing(prompt.tools).schemas, rendered=rendered)
         return self._chat.overflow(text) or len(self._chat.tokenize(text))
 
     async def run(self, prompt: Prompt, generator: Generator, sampling: Sampling) -> Rollout:
@@ -62,7 +76,8 @@ class Episodes:
 
         A single-turn episode does not yield before it reaches the generator, so requests keep the episodes' order.
         """
-        episode = Episode(self._chat, generator, sampling, self._config.max_turns, self._tools)
+        sampling, tools = replace(sampling, stop=tuple(self._config.stop)), self._tools.showing(prompt.tools)
+        episode = Episode(self._chat, generator, sampling, self._config.max_turns, tools, self._rendered(prompt))
         limit, env = TimeLimit(self._config.episode_timeout), None
         try:
             async with self._limits.enforce(limit):
@@ -113,6 +128,10 @@ class Episodes:
         if not math.isfinite(sum(rewards)):
             raise ValueError(f"rewards should be finite numbers, not {rewards!r:.200}")
         return Rollout(segments, sum(rewards) if rewards and segments else None, cut=cut)
+
+    def _rendered(self, prompt: Prompt) -> str | None:
+        asked = next((message["content"] for message in prompt.messages[:2] if message["role"] == "user"), "")
+        return asked if self._chat.is_rendered(asked) else None
 
     def _kept(self, observation: Any) -> Any:
         """The built-in agent only shows an observation to the model. A user's agent may need the whole."""

@@ -4,14 +4,15 @@ import asyncio
 import inspect
 import json
 from collections.abc import Callable, Iterable
+from copy import copy
 from functools import partial
 from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError, validate_call
 
 from rollout.agents.thread import EpisodeThread, is_cancellation
-from rollout.chat.tool_calls import Schema, read_call
-from rollout.records import Message
+from rollout.chat.replies import Call
+from rollout.records import Message, Schema
 from rollout.text import clipped
 
 
@@ -27,12 +28,25 @@ class Tools:
                 raise TypeError(f"two tools are named {function.__name__}; rename one")
             self._functions[function.__name__] = validate_call(config=ConfigDict(coerce_numbers_to_str=True))(function)
 
-    async def answer(self, call: str, thread: EpisodeThread, length: int) -> Message:
-        """Run a call as the model wrote it. The model reads the result or the error, clipped to `length`."""
-        try:
-            name, arguments = read_call(call, self.schemas)
-        except ValueError as error:
-            return {"role": "tool", "content": clipped(f"Error: {error}", length)}
+    def showing(self, schemas: list[Schema]) -> "Tools":
+        """These tools, listed after a row's `schemas`. A schema is the description of the function with its name."""
+        tools, names = copy(self), {schema["function"]["name"] for schema in schemas}
+        tools.schemas = [*schemas, *(own for own in self.schemas if own["function"]["name"] not in names)]
+        return tools
+
+    def can_answer(self, calls: list[Call | None]) -> bool:
+        """False if all the calls are to tools that are only shown. Such a reply is for an environment or a reward."""
+        only_shown = {schema["function"]["name"] for schema in self.schemas} - self._functions.keys()
+        return bool(self._functions) and any(call is None or call.name not in only_shown for call in calls)
+
+    async def answer(self, call: Call | None, thread: EpisodeThread, length: int, example: str) -> Message:
+        """Run a call. The model reads the result or the error, clipped to `length`, or an `example` of a good call."""
+        if call is None:
+            return {"role": "tool", "content": f"Error: malformed tool call; write it as {example}"}
+        name, arguments = call.name, call.arguments
+        if name not in self._functions:
+            error = f"Error: there is no tool {name!r}; the tools are {', '.join(self._functions)}"
+            return {"role": "tool", "content": clipped(error, length)}
         try:
             text = await thread.call(partial(self._functions[name], **arguments), keep=partial(_as_text, length))
         except (Exception, asyncio.CancelledError) as error:

@@ -4,14 +4,15 @@ import asyncio
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from rollout.agents.guard import guarded_by
 from rollout.agents.thread import EpisodeThread, is_cancellation
 from rollout.agents.tools import Tools
-from rollout.chat.tool_calls import find_calls
+from rollout.chat import reasoning
 from rollout.records import Completion, FinishReason, Message, Sampling, Segment, derive_seed
 from rollout.text import clipped_values
+from storage.errors import InputError
 
 if TYPE_CHECKING:
     from rollout.chat.template import Chat
@@ -31,6 +32,8 @@ class Episode:
     sampling: Sampling
     max_turns: int
     tools: Tools
+    rendered: str | None = None
+    """The prompt's text, if it has met the chat template already."""
     thread: EpisodeThread = field(default_factory=EpisodeThread)
     trajectories: list["Trajectory"] = field(default_factory=list)
     step_rewards: list[float] = field(default_factory=list)
@@ -67,6 +70,13 @@ class Episode:
             raise
 
 
+class _Opened(NamedTuple):
+    """A reply that began inside a thought, which its own text does not show."""
+
+    opening: str
+    reply: str
+
+
 class Trajectory:
     """One conversation. Change `messages` as you like between replies, and set `reward` if you have one."""
 
@@ -78,6 +88,7 @@ class Trajectory:
         self._turns = 0
         self._text = ""  # What the last segment spells, without its final stop token.
         self._stop: tuple[int, ...] = ()  # That token, if it has one.
+        self._opened: dict[int, _Opened] = {}  # By the index of the message.
 
     @property
     def finish_reason(self) -> FinishReason | None:
@@ -88,7 +99,10 @@ class Trajectory:
         """Sample a reply, add it to `messages` and return its text. A last message of the assistant's is continued."""
         chat, turn, messages = self._episode.chat, self._turns, self._episode.copy(self.messages)
         self._check_turns()
-        text = chat.render_any_text(messages, self._tools.schemas)
+        # A template that knows nothing of thoughts got the opening from an earlier message, and still has it there.
+        whole = [self._whole(messages, index) for index in range(len(messages))] if chat.dialect.marks else messages
+        rendered = is_kept_as_rendered(messages, self._episode.rendered)
+        text = chat.render(whole, self._tools.schemas, rendered=rendered, any_text=True)
         earlier, added = self._context(text)
         ids = [*(earlier.token_ids if earlier else ()), *added]
         self._check_context(len(ids))
@@ -96,9 +110,11 @@ class Trajectory:
         if turn != self._turns:
             raise RuntimeError("a trajectory takes one reply at a time; start another to sample side by side")
 
-        self._stop = tuple(sampled.token_ids[-1:]) if sampled.finish_reason == "stop" else ()
+        self._stop = tuple(sampled.token_ids[-1:]) if sampled.token_ids[-1] in chat.stop_ids else ()
         reply = chat.decode(sampled.token_ids[: len(sampled.token_ids) - len(self._stop)])
         self._turns, self._text = turn + 1, text + reply
+        if messages[-1]["role"] != "assistant" or not messages[-1].get("content"):
+            self._note_opening(len(messages) - (messages[-1]["role"] == "assistant"), text, reply)
         for conversation in (messages, self.messages):
             _add_reply(conversation, reply, text)
         if earlier is None:
@@ -113,13 +129,34 @@ class Trajectory:
 
     async def call_tools(self) -> bool:
         """Run the tool calls of the last reply in order, and add their results to `messages`. False if it has none."""
-        last = self.messages[-1]
-        calls = find_calls(last["content"]) if self._tools.schemas and last["role"] == "assistant" else []
-        length = self._episode.chat.max_characters
+        chat, last = self._episode.chat, self._whole(self.messages, len(self.messages) - 1)
+        if not self._tools.schemas or last["role"] != "assistant":
+            return False
+        calls = chat.dialect.reader.read(last["content"], self._tools.schemas).calls
+        if not self._tools.can_answer(calls):
+            return False
         for call in calls:
             self._check_turns()  # A result that the model will never read is not worth a call.
-            self.messages.append(await self._tools.answer(call, self._episode.thread, length))
-        return bool(calls)
+            result = await self._tools.answer(call, self._episode.thread, chat.max_characters, chat.dialect.example)
+            self.messages.append(result)
+        return True
+
+    def _note_opening(self, index: int, prompt: str, reply: str) -> None:
+        opening = reasoning.opening(prompt)
+        # A model that ends its turn and never the thought has skipped thinking: what it wrote is its answer.
+        has_skipped = bool(self._stop) and reasoning.is_only_thought(opening + reply)
+        if opening and not has_skipped and not reply.lstrip().startswith(opening.strip()):
+            self._opened[index] = _Opened(opening, reply)
+        else:
+            self._opened.pop(index, None)
+
+    def _whole(self, messages: list[Message], index: int) -> Message:
+        """The message at `index`, with the start of its thought if the prompt held that."""
+        message, opened = messages[index], self._opened.get(index)
+        text = message.get("content") if message["role"] == "assistant" else None
+        if opened and isinstance(text, str) and text.startswith(opened.reply):
+            return message | {"content": opened.opening + text}
+        return message
 
     def _context(self, text: str) -> tuple[Segment | None, tuple[int, ...]]:
         """The segment that `text` goes on from and the ids to add to it, or no segment and all the ids."""
@@ -145,8 +182,22 @@ class Trajectory:
         raise LimitReached(reason)
 
 
+def is_kept_as_rendered(messages: list[Message], rendered: str | None) -> bool:
+    """Whether `messages` begin with the prompt `rendered`. Any other text stays text, whatever it spells."""
+    asked = (message.get("content") for message in messages[:2] if message["role"] == "user")
+    if rendered is None or not any(isinstance(text, str) and text.startswith(rendered) for text in asked):
+        return False
+    if messages[0].get("content") != rendered:
+        raise InputError(
+            "the prompt is already rendered in the chat template's markers, so nothing can be added to it, such as a "
+            "system prompt or an environment's first observation; give the prompt as plain text or as messages"
+        )
+    return True
+
+
 def _add_reply(messages: list[Message], reply: str, rendered: str) -> None:
     # Tool calls stay in the content as they were written: parsed and rendered again, they would not match their ids.
     last = messages.pop() if messages[-1]["role"] == "assistant" else {"role": "assistant", "content": ""}
-    begun = last["content"] if rendered.endswith(last["content"]) else last["content"].rstrip()  # Templates may trim.
+    # Templates may trim.
+    begun = last["content"] if rendered.endswith(last["content"].lstrip()) else last["content"].rstrip()
     messages.append({**last, "content": begun + reply})

@@ -1,1 +1,1 @@
-"""Conversations as tokens: the model's chat template, and tool calls in its replies."""
+"""Conversations as tokens: the model's chat template, and the reasoning and tool calls in its replies."""

@@ -6,11 +6,13 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
-from itertools import groupby
 from typing import Any
 
-from rollout.chat.tool_calls import Schema, find_calls, read_call, spell_out_tools
-from rollout.records import Message, Segment
+from rollout.chat import reasoning
+from rollout.chat.dialect import AGAIN, ASK, REPLY, Dialect
+from rollout.chat.history import HERE, History, with_results_joined
+from rollout.chat.tokenizer import decode, load_tokenizer
+from rollout.records import Message, Schema, Segment
 from rollout.text import clipped_values
 from storage.errors import InputError
 
@@ -22,8 +24,6 @@ _PLAIN = (
     "{% for message in messages %}{{ message.content }}"
     "{{ {'system': '\\n\\n', 'assistant': eos_token}.get(message.role, '') }}{% endfor %}"
 )
-_ASK = {"role": "user", "content": "probe_question"}
-_STAND_IN = re.compile(r"rollbook_text_\d+_")
 
 # Characters for each token of the context. No text with more than the most fits, and real text has under the usual.
 _MOST_CHARACTERS, _USUAL_CHARACTERS = 64, 8
@@ -41,7 +41,7 @@ class Chat:
     def __init__(
         self, tokenizer: Any, stop_ids: frozenset[int], context_length: int, template_args: dict[str, Any] | None = None
     ) -> None:
-        self.tokenizer, self.stop_ids, self.context_length = tokenizer, stop_ids, context_length
+        self.tokenizer, self.context_length = tokenizer, context_length
         self.max_characters = _MOST_CHARACTERS * context_length
         """A text of this length does not fit the context, so no more of a longer one need be kept."""
         self._args = template_args or {}
@@ -50,30 +50,30 @@ class Chat:
             tokenizer.bos_token if tokenizer.encode("a")[0] == tokenizer.bos_token_id != self._ids("a")[0] else ""
         )
         self._newline = self._ids("\n")
-        specials = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        specials = [json.dumps(spelling, ensure_ascii=False)[1:-1] for spelling in specials]  # They are sought in JSON.
-        self._specials = re.compile("|".join(map(re.escape, specials)) or "(?!)")
-        probe = self._apply([_ASK], add_generation_prompt=True)
-        if _ASK["content"] not in probe:
-            raise InputError("the chat template never shows the user's message; it should be Jinja over `messages`")
-        self._adds_nothing = probe.removeprefix(self._bos) == _ASK["content"]
-        if unused := [name for name in self._args if name not in str(tokenizer.chat_template)]:
+        template = str(tokenizer.chat_template)
+        self.dialect = dialect = Dialect(template, self._apply)
+        self._adds_nothing = dialect.prompt.removeprefix(self._bos) == ASK["content"]
+        if unused := [name for name in self._args if name not in template]:
             raise InputError(f"the chat template has no argument {unused[0]!r}; correct or remove it")
+        added = tokenizer.added_tokens_decoder
+        specials = {token.content: index for index, token in added.items() if token.special}
+        self._ends = [_first_of(specials, ending, reasoning.marks_of(template)) for ending in dialect.endings]
+        self.stop_ids = stop_ids.union(*self._ends)
+        """The model's own, and those with which the template ends a turn."""
+        frame = dialect.two_turns.partition(REPLY["content"])[2].partition(AGAIN["content"])[0] + dialect.header
+        self._markers = [token.content for token in added.values() if token.content.strip() and token.content in frame]
+        """The tokens that divide turns. DeepSeek's are not called special."""
+        # They are sought in JSON.
+        spellings = {json.dumps(one, ensure_ascii=False)[1:-1] for one in (*specials, *self._markers)}
+        self._specials = re.compile("|".join(map(re.escape, sorted(spellings))) or "(?!)")
+        self._starts = tuple(one for one in (*specials, *self._markers) if one in dialect.prompt)
 
     @classmethod
     def load(cls, folder: str, template: str | None = None, template_args: dict[str, Any] | None = None) -> "Chat":
         """Read a Hugging Face folder or hub id, without its weights. `template` is Jinja text."""
-        from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+        from transformers import GenerationConfig
 
-        try:
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
-        except Exception as error:  # The tokenizers library raises plain Exception.
-            reason = str(error).strip().partition("\n")[0]
-            raise InputError(f"cannot load the config and tokenizer of {folder}: {reason}") from None
-        # With no files to read, transformers makes a tokenizer that has only its special tokens.
-        if set(tokenizer.encode("a", add_special_tokens=False)) <= set(tokenizer.all_special_ids):
-            raise InputError(f"{folder} has no tokenizer; save one there with save_pretrained")
+        config, tokenizer = load_tokenizer(folder)
         if template is not None:
             tokenizer.chat_template = template
         text_config = config.get_text_config()
@@ -98,26 +98,44 @@ class Chat:
         """The ids from which the model writes its next reply, or goes on with a last message that is its own."""
         return list(self.tokenize(self.render(messages, tools)))
 
-    def render(self, messages: list[Message], tools: Sequence[Schema] | None = None) -> str:
-        """The text that `encode` tokenises."""
+    def render(
+        self,
+        messages: list[Message],
+        tools: Sequence[Schema] | None = None,
+        *,
+        rendered: bool = False,
+        closed: bool = False,
+        any_text: bool = False,
+    ) -> str:
+        """The text that `encode` tokenises.
+
+        - `rendered`: the first message is a prompt that has met the template already.
+        - `closed`: the last message is a finished reply, not one to go on with.
+        - `any_text`: the template can refuse only the order of the roles, and nothing that the model decides. If it
+          raises, it is given stand-ins for the texts, which are then put in their places as they are.
+        """
         request = json.dumps([clipped_values(messages, self.max_characters), tools or None], ensure_ascii=False)
         is_usual = len(request) <= _USUAL_CHARACTERS * self.context_length
-        return self._render_cached(request) if is_usual else self._render(request)
+        try:
+            return (self._render_cached if is_usual else self._render)(request, rendered, closed)
+        except InputError:
+            if not any_text:
+                raise
+        return self._render(request, rendered, closed, hidden=True)
 
-    def render_any_text(self, messages: list[Message], tools: Sequence[Schema] | None = None) -> str:
-        """As `render`, but the template can refuse only the order of the roles, and nothing that the model decides.
+    def is_rendered(self, text: str) -> bool:
+        """Whether `text` is a whole prompt in this template's markers, up to the start of a reply."""
+        header = self.dialect.header
+        starts = [header.index(marker) for marker in self._markers if marker in header]
+        return bool(starts) and text.lstrip().startswith(self._starts) and header[min(starts) :].rstrip() in text
 
-        If it raises, it is given stand-ins for the texts, which are then put in their places as they are.
-        """
-        with suppress(InputError):
-            return self.render(messages, tools)
-        stand_ins, texts = [], dict[str, str]()
-        for index, message in enumerate(_with_results_joined(messages)):
-            if isinstance(message.get("content"), str):
-                texts[stand_in := f"rollbook_text_{index}_"] = self._content(message, index)
-                message = message | {"content": stand_in}
-            stand_ins.append(message)
-        return _STAND_IN.sub(lambda found: texts.get(found[0], found[0]), self.render(stand_ins, tools))
+    def end_of_turn(self, following: str | None = None) -> list[int]:
+        """The stop token that ends a reply before a message of the role `following`. It need not be the EOS."""
+        last, before_user, before_result = self._ends
+        own = before_result + before_user if following == "tool" else before_user if following else []
+        spelt = self._ids(self.dialect.endings[0])
+        candidates = [*own, *last, *spelt, *before_user, self.tokenizer.eos_token_id, *sorted(self.stop_ids)]
+        return [token for token in candidates if token in self.stop_ids][:1]
 
     def overflow(self, text: str) -> int:
         """At least how many tokens rendered `text` has if it is far too long for the context, and otherwise 0.
@@ -152,10 +170,7 @@ class Chat:
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of ids from the middle of a sequence, with its special tokens and any leading space."""
-        newline, text = self.tokenizer.decode(
-            [self._newline, [*self._newline, *ids]], clean_up_tokenization_spaces=False
-        )
-        return text[len(newline) :]
+        return decode(self.tokenizer, self._newline, ids)
 
     def segment(self, prompt: str, completion: str) -> Segment:
         """Text that was sampled elsewhere, as a sequence to train on. No template is applied to `prompt`."""
@@ -166,7 +181,7 @@ class Chat:
         if ids and ids[-1] in self.stop_ids:
             completion = completion.removesuffix(self.decode(ids[-1:]))
         else:
-            ids += self._end_of_turn
+            ids += self.end_of_turn()
         messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": completion}]
         versions = [-1] * len(context) + [0] * len(ids)
         return Segment([*context, *ids], [0.0] * len(versions), versions, prompt, completion, messages, "stop")
@@ -176,26 +191,50 @@ class Chat:
 
     def _content(self, message: Message, index: int) -> Any:
         """The content of the message at `index`, in which a user or a tool cannot spell a special token."""
+        content = message.get("content")
+        if content is None:
+            return ""
         # Under a template that adds nothing, the first message is the whole prompt, with its own special tokens.
-        if message["role"] not in ("user", "tool") or index < self._adds_nothing:
-            return message["content"]
-        content = json.dumps(message["content"], ensure_ascii=False)
-        return json.loads(self._specials.sub(lambda m: m[0][0] + _BREAK + m[0][1:], content))
+        if message["role"] not in ("user", "tool", "function") or index < self._adds_nothing:
+            return content
+        return json.loads(self._specials.sub(_broken, json.dumps(content, ensure_ascii=False)))
 
     @lru_cache(64)  # noqa: B019
-    def _render_cached(self, request: str) -> str:
-        return self._render(request)
+    def _render_cached(self, request: str, rendered: bool, closed: bool) -> str:
+        return self._render(request, rendered, closed)
 
-    def _render(self, request: str) -> str:
-        messages, tools = json.loads(request)
-        for index, message in enumerate(messages):
-            if "content" in message:
-                message["content"] = self._content(message, index)
-        if tools and not self._knows_tools:
-            messages, tools = spell_out_tools(messages, tools), None
-        begun = messages[-1]["role"] == "assistant"
-        text = self._apply(messages, tools=tools, add_generation_prompt=not begun, continue_final_message=begun)
-        return self._bos + text.removeprefix(self._bos) if self._fallback else text
+    def _render(self, request: str, rendered: bool, closed: bool, hidden: bool = False) -> str:
+        given, tools = json.loads(request)
+        messages = [message | {"content": self._content(message, index)} for index, message in enumerate(given)]
+        if not rendered:
+            text = self._templated(messages, tools, closed, hidden)
+            return self._bos + text.removeprefix(self._bos) if self._fallback else text
+        bos, marks = self.tokenizer.bos_token or "", self.dialect.marks
+        prompt = given[0]["content"]
+        prompt = bos + prompt.removeprefix(bos) if self.dialect.prompt.startswith(bos) else prompt
+        if len(messages) == 1:
+            return prompt
+        text = self._templated([messages[0] | {"content": HERE}, *messages[1:]], tools, closed, hidden)
+        _, header, later = text.partition(HERE + self.dialect.header)
+        if not header:
+            raise InputError("the prompt is already rendered, so only the model's reply can follow it")
+        return (reasoning.before_thought(prompt, marks) if marks else prompt) + later
+
+    def _templated(self, messages: list[Message], tools: list[Schema] | None, closed: bool, hidden: bool) -> str:
+        dialect, last = self.dialect, messages[-1]
+        begun = last["role"] == "assistant" and not closed
+        # Templates put an empty thought before a begun one, or cut it out. So it is added to their text as it is.
+        thought = dialect.whole_thought(last["content"]) if begun and isinstance(last["content"], str) else None
+        if thought:
+            messages = [*messages[:-1], {"role": "assistant", "content": HERE}]
+        history = History(dialect, with_results_joined(messages) if hidden else messages, tools)
+        if hidden:
+            history.hide_texts()
+        options = {"add_generation_prompt": not (begun or closed), "continue_final_message": begun}
+        text = history.restored(self._apply(history.messages, tools=history.tools, **options))
+        if thought and dialect.marks:
+            return reasoning.before_thought(text.removesuffix(HERE), dialect.marks) + thought
+        return text
 
     def _apply(self, messages: list[Message], **options: Any) -> str:
         try:
@@ -206,40 +245,12 @@ class Chat:
             where = f" at line {line}" if (line := getattr(error, "lineno", None)) else ""
             raise InputError(f"the chat template failed{where}: {str(error)[:300]}") from None
 
-    @cached_property
-    def _end_of_turn(self) -> list[int]:
-        """The stop token with which the template ends a reply, which need not be the tokenizer's EOS."""
-        after = self._apply([_ASK, {"role": "assistant", "content": "probe_reply"}]).rpartition("probe_reply")[2]
-        candidates = [*self._ids(after), self.tokenizer.eos_token_id, *sorted(self.stop_ids)]
-        return [token for token in candidates if token in self.stop_ids][:1]
 
-    @cached_property
-    def _knows_tools(self) -> bool:
-        """Whether the template shows tools and their results, and writes or asks for calls that we can read."""
-        parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
-        tools = [{"type": "function", "function": {"name": "probe_tool", "description": "x", "parameters": parameters}}]
-        call = {"type": "function", "function": {"name": "probe_tool", "arguments": {"x": "probe_value"}}}
-        result = {"role": "tool", "name": "probe_tool", "content": "probe_result"}
-        try:
-            asked = self._apply([_ASK], tools=tools, add_generation_prompt=True)
-            answered = self._apply([_ASK, {"role": "assistant", "content": "x"}, result], tools=tools)
-            called = self._apply([_ASK, {"role": "assistant", "content": "", "tool_calls": [call]}], tools=tools)
-            reply = re.sub(r"(?s)^.*probe_question.*?(?=<tool_call>|\{)", "", called)
-            calls = [read_call(text, tools) for text in find_calls(reply) if "probe_value" in text]
-        except ValueError:
-            return False
-        readable = (
-            calls == [("probe_tool", {"x": "probe_value"})] if "probe_value" in called else "<tool_call>" in asked
-        )
-        return "probe_tool" in asked and "probe_result" in answered and readable
+def _broken(special: re.Match[str]) -> str:
+    return special[0][0] + _BREAK + special[0][1:]
 
 
-def _with_results_joined(messages: list[Message]) -> list[Message]:
-    """One message for the results of a reply's calls. Some templates allow no more, and the model chooses how many."""
-    joined: list[Message] = []
-    for are_results, run in groupby(
-        messages, lambda one: one["role"] == "tool" and isinstance(one.get("content"), str)
-    ):
-        found = list(run)
-        joined += [found[0] | {"content": "\n".join(one["content"] for one in found)}] if are_results else found
-    return joined
+def _first_of(specials: dict[str, int], ending: str, marks: reasoning.Marks | None) -> list[int]:
+    """The special token with which `ending` begins, if it has one. gpt-oss's also ends a thought, so it can't stop."""
+    found = max((one for one in specials if ending.lstrip().startswith(one)), key=len, default=None)
+    return [] if found is None or (marks and found in marks.end) else [specials[found]]

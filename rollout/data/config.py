@@ -1,7 +1,7 @@
 """The `data` section."""
 
 import os
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
@@ -50,6 +50,10 @@ class DataConfig(Section):
     """The column with the prompt. By default prompt, question, problem or messages."""
     answer_column: str | None = None
     """The column with the answer. By default reward_model.ground_truth, answer, ground_truth or solution."""
+    tools_column: str = "tools"
+    """The column with schemas of tools to show the model, if there is one. "" shows none."""
+    last_reply: Literal["answer", "drop"] | None = None
+    """What to do with the assistant's message that ends a row's messages: use it as the answer, or drop it."""
     shuffle: bool = True
     """Draw the prompts in a new order in each epoch."""
     accept_changes: bool = False

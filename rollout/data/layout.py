@@ -10,7 +10,7 @@ from typing import Any
 
 from rollout.data.config import DataConfig, Source
 from rollout.data.formats import Row
-from rollout.records import Message, Prompt
+from rollout.records import Message, Prompt, Schema
 
 _PROMPT_COLUMNS = ("prompt", "question", "problem", "messages")
 _ANSWER_COLUMNS = ("reward_model.ground_truth", "answer", "ground_truth", "solution")
@@ -44,6 +44,7 @@ class RowLayout:
         self._placeholders: dict[str, KeyPath] = dict.fromkeys(_placeholders(config.prompt_template), ())
         self.prompt_at = _key_path([self._named_prompt] if self._named_prompt else _PROMPT_COLUMNS, first)
         self.answer_at: KeyPath = ()
+        self.tools_at: KeyPath = ()
         self.columns: Row = {}
         """Every column seen, with its first value that is not null."""
         self._filled: set[str] = set()
@@ -74,6 +75,8 @@ class RowLayout:
         self.answer_at = _key_path([self._named_answer] if self._named_answer else _ANSWER_COLUMNS, self.columns)
         if self._named_answer and not self.answer_at:
             raise ValueError(f"answer_column {self._named_answer!r} is not there; {_listed(self.columns)}")
+        if (named := self._config.tools_column) not in ("", "tools") and not _key_path([named], self.columns):
+            raise ValueError(f"data.tools_column {named!r} is not there; {_listed(self.columns)}")
         for name in self._placeholders:
             self._placeholders[name] = self.prompt_at if name == "prompt" else _key_path([name], self.columns)
             if not self._placeholders[name]:
@@ -81,12 +84,18 @@ class RowLayout:
                     f"data.prompt_template has {{{name}}}, which is not a column (write {{{{{name}}}}} to keep "
                     f"the braces); {_listed(self.columns)}"
                 )
+        with suppress(ValueError):  # Two columns that could be it are no reason to refuse data that needs neither.
+            tools_at = _key_path([named], self.columns) if named else ()
+            self.tools_at = () if tools_at in self._placeholders.values() else tools_at
         return self
 
     def prompt(self, row: Row, dataset: str) -> Prompt:
         row = dict.fromkeys(self.columns) | row
         messages, is_text = self._messages(row) if self.prompt_at else ([], True)
         answer = _value(row, self.answer_at)
+        if self._config.last_reply and messages and messages[-1]["role"] == "assistant":
+            reply = messages.pop()
+            answer = reply["content"] or reply.get("tool_calls") if self._config.last_reply == "answer" else answer
         others = {_folded(key): value for key, value in row.items() if (key,) not in (self.prompt_at, self.answer_at)}
         identity = json.dumps([messages, _canonical(answer), _canonical(others)], sort_keys=True)
         if template := self._config.prompt_template:
@@ -95,7 +104,8 @@ class RowLayout:
             asked["content"] = self._fill(template, row, asked["content"])
         if system := self._config.system_prompt:
             messages = [{"role": "system", "content": system}, *messages[messages[0]["role"] == "system" :]]
-        return Prompt(hashlib.sha256(identity.encode()).hexdigest()[:16], dataset, messages, answer, row, is_text)
+        prompt_id = hashlib.sha256(identity.encode()).hexdigest()[:16]
+        return Prompt(prompt_id, dataset, messages, answer, row, is_text, _schemas(_value(row, self.tools_at)))
 
     def _messages(self, row: Row) -> tuple[list[Message], bool]:
         """The row's messages, as new objects, and whether it gave plain text."""
@@ -111,9 +121,13 @@ class RowLayout:
             messages = [_message(item) for item in value]
             if self._placeholders and not any(message["role"] == "user" for message in messages):
                 raise ValueError("the prompt has no user message for data.prompt_template to replace")
-            if not self._may_continue and messages and messages[-1]["role"] == "assistant":
-                raise ValueError('the messages end with an answer; to continue it, set data.prompt_column="messages"')
-            for message in messages:
+            has_reply = bool(messages) and messages[-1]["role"] == "assistant"
+            if has_reply and not (self._may_continue or self._config.last_reply):
+                raise ValueError(
+                    "the messages end with an answer; set data.last_reply=answer to score against it, or "
+                    'data.last_reply=drop to leave it out. To continue it, set data.prompt_column="messages"'
+                )
+            for message in messages[:-1] if has_reply and self._config.last_reply else messages:
                 if message["content"].strip():
                     return messages, False
         elif value is not None:
@@ -139,11 +153,31 @@ def _message(item: Any) -> Message:
         return {"role": item["role"], "content": content}
     if isinstance(content, list) and all(isinstance(_value(part, ("text",)), str) for part in content):
         content = "".join(_value(part, ("text",)) for part in content)
-    elif content is None and item.get("tool_calls"):
+    elif content is None and (item.get("tool_calls") or item.get("function_call")):
         content = ""
     if not isinstance(content, str):
         raise ValueError(f"a message's content should be text, not {content!r:.80}")
     return _without_nulls(item) | {"content": content}
+
+
+def _schemas(value: Any) -> list[Schema]:
+    """The tools that a cell describes, as OpenAI's or Anthropic's APIs do. A cell of anything else describes none."""
+    listed, schemas = _decoded(value), []
+    for item in listed if isinstance(listed, list) else [listed]:
+        item = _without_nulls(_decoded(item))
+        function = item.get("function", item) if isinstance(item, dict) else None
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            return []
+        parameters = _decoded(function.get("parameters", function.get("input_schema")))
+        if parameters is None and "description" not in function:
+            return []
+        parameters = parameters if isinstance(parameters, dict) else {}
+        if not isinstance(parameters.get("type"), str) and "properties" not in parameters:
+            parameters = {"type": "object", "properties": parameters}  # Some data sets list just the arguments.
+        parameters.setdefault("properties", {})
+        own = {"name": function["name"], "description": function.get("description", ""), "parameters": parameters}
+        schemas.append({"type": "function", "function": own})
+    return schemas
 
 
 def _without_nulls(value: Any) -> Any:

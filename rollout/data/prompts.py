@@ -57,12 +57,16 @@ class Prompts:
         for source, default_name in zip(sources, default_names(sources), strict=True):
             self._add(source, code, name, default_name)
         self._file.flush()
+        if config.last_reply:
+            self._digest.update(config.last_reply.encode())
         self.fingerprint: str = self._digest.hexdigest()
         """A hash of the rows, their order and the columns read from them, whatever the files' paths and formats."""
         self.columns: set[str] = {column for part in self._parts for column in part.layout.columns}
         """The columns of all sources. A prompt's row has those of its own file."""
-        self.has_answers: bool = any(part.layout.answer_at for part in self._parts)
-        """Whether any source has an answer column."""
+        self.has_answers: bool = config.last_reply == "answer" or any(part.layout.answer_at for part in self._parts)
+        """Whether any source has answers."""
+        self.has_tools: bool = any(part.layout.tools_at and self[part.start].tools for part in self._parts)
+        """Whether the first row of any file has tools of its own."""
 
     def __len__(self) -> int:
         return len(self._offsets) - 1

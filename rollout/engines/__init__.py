@@ -18,7 +18,7 @@ class Generator(Protocol):
     """What every engine does. It is built from an `EngineSetup` on any thread; all calls come from one event loop."""
 
     async def generate(self, token_ids: Sequence[int], sampling: Sampling) -> Completion:
-        """Continue `token_ids` up to a stop id or `max_new_tokens`. Cancelling the call drops the request.
+        """Continue `token_ids` up to a stop id, a stop string or `max_new_tokens`. Cancelling drops the request.
 
         A logprob is that of the distribution that was sampled: after temperature and top-p, and at temperature 1 when
         greedy. The caller keeps the request within the model's context.

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from rollout.engines.config import EngineSetup
 from rollout.engines.decoders import Decoder, PaddedDecoder, TreeDecoder
+from rollout.engines.stops import StopStrings
 from rollout.engines.weights import Weights
 from rollout.model import onednn
 from rollout.model.capabilities import why_no_tree
@@ -46,6 +47,7 @@ class BuiltinEngine:
         self._decoder: Decoder = (TreeDecoder if tree else PaddedDecoder)(model, device)
         self._weights = Weights(model, pack=tree and onednn.suits(device, dtype))
         self._max_batch, self._max_tokens = setup.config.max_batch, _cache_tokens(model, setup, dtype)
+        self._stops = StopStrings(setup.folder)
         self._version = 0
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
@@ -103,7 +105,7 @@ class BuiltinEngine:
                     for request in self._running + joining:
                         if not request.future.done():
                             request.future.set_exception(error)
-                self._running = [request for request in self._running + joining if not _finished(request)]
+                self._running = [request for request in self._running + joining if not _finished(request, self._stops)]
                 self._rest()
 
     def _rest(self) -> None:
@@ -149,13 +151,13 @@ class BuiltinEngine:
                 request.completion.versions.append(self._version)
 
 
-def _finished(request: Request) -> bool:
+def _finished(request: Request, stops: StopStrings) -> bool:
     """Whether `request` is over; if it has just ended, its caller is answered."""
     if not request.future.done():
-        completion = request.completion
-        if completion.token_ids[-1] in request.sampling.stop_ids:
+        completion, sampling = request.completion, request.sampling
+        if completion.token_ids[-1] in sampling.stop_ids or stops.end(completion.token_ids, 1, sampling.stop):
             completion.finish_reason = "stop"
-        elif len(completion.token_ids) < request.sampling.max_new_tokens:
+        elif len(completion.token_ids) < sampling.max_new_tokens:
             return False
         request.future.set_result(completion)
     return True

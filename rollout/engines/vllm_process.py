@@ -28,6 +28,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 
 from rollout.engines import EngineDeadError
 from rollout.engines.config import ADAPTER, EngineSetup
+from rollout.engines.stops import StopStrings
 from rollout.model.loading import compute_dtype
 from rollout.records import Completion, Sampling, derive_seed
 from storage.errors import InputError
@@ -46,6 +47,7 @@ class Server:
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(setup.folder))
         self._names = {name for name, _ in model.named_parameters()}
+        self._stops = StopStrings(setup.folder)
         self._ids = itertools.count(1)
         self._lock = asyncio.Lock()
         self._version = 0
@@ -71,7 +73,8 @@ class Server:
                 logprobs=0,
                 flat_logprobs=True,
                 detokenize=False,
-                output_kind=RequestOutputKind.FINAL_ONLY,
+                # vLLM's own stop strings would miss one that an update divides between two of its requests.
+                output_kind=RequestOutputKind.DELTA if sampling.stop else RequestOutputKind.FINAL_ONLY,
             )
             prompt = tokens_input(token_ids + completion.token_ids)
             async with self._turn():
@@ -80,20 +83,32 @@ class Server:
                 version = self._version
                 queue = await self.llm.add_request(str(next(self._ids)), prompt, settings, lora_request=self._adapter)
             try:
-                output = (await queue.get()).outputs[0]
+                reason = await self._collect(queue, completion, version, sampling.stop)
             except asyncio.CancelledError:
                 await self.llm.abort(queue.request_id, internal=True)
                 raise
-            completion.token_ids += output.token_ids
-            completion.logprobs += output.logprobs.logprobs
-            completion.versions += [version] * len(output.token_ids)
             if not all(map(math.isfinite, completion.logprobs)):
                 raise FloatingPointError("the model's logits are not finite")
-            if output.finish_reason == "stop" or len(completion.token_ids) == sampling.max_new_tokens:
-                completion.finish_reason = "stop" if output.finish_reason == "stop" else "length"
+            if reason == "stop" or len(completion.token_ids) == sampling.max_new_tokens:
+                completion.finish_reason = "stop" if reason == "stop" else "length"
                 return completion
-            if output.finish_reason not in ("abort", "length"):
-                raise RuntimeError(f"vLLM ended a request with the reason {output.finish_reason}")
+            if reason not in ("abort", "length"):
+                raise RuntimeError(f"vLLM ended a request with the reason {reason}")
+
+    async def _collect(self, queue: Any, completion: Completion, version: int, stop: tuple[str, ...]) -> str:
+        """Add one vLLM request's tokens to `completion`, and return why it ended."""
+        while True:
+            output = (await queue.get()).outputs[0]
+            if output.token_ids:
+                completion.token_ids += output.token_ids
+                completion.logprobs += output.logprobs.logprobs
+                completion.versions += [version] * len(output.token_ids)
+            if end := self._stops.end(completion.token_ids, len(output.token_ids), stop):
+                await self.llm.abort(queue.request_id, internal=True)
+                del completion.token_ids[end:], completion.logprobs[end:], completion.versions[end:]
+                return "stop"
+            if output.finish_reason:
+                return output.finish_reason
 
     async def update(self, version: int, files: list[str]) -> None:
         adapter = next((Path(file) for file in files if Path(file).name == ADAPTER), None)

@@ -35,6 +35,8 @@ class Sample:
     finish_reason: FinishReason
     episode_reward: float | None = None
     """What the environment or the agent gave."""
+    is_cut_in_thought: bool = False
+    """Whether the last reply is a thought that a limit ended. Its text can't show that if the prompt opened it."""
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,8 @@ class Call:
             offered = {f"{name}s": [arguments[name] for arguments in each] for name in _VERL}
         else:
             offered = _verl_arguments(first) if function.is_verl else first.prompt.row | _own_arguments(first)
+        if function.spec in ("math", "exact"):
+            offered["completion"] = _answering(first, last_reply=function.spec == "exact")
         # Where sources are mixed, a column may be missing from this row.
         missing = {name: [None] * len(self.samples) if function.is_trl else None for name in function.required}
         return missing | {
@@ -193,6 +197,15 @@ def _own_arguments(sample: Sample) -> dict[str, Any]:
         "messages": sample.messages,
         "finish_reason": sample.finish_reason,
     }
+
+
+def _answering(sample: Sample, last_reply: bool) -> str:
+    """The text in which a built-in reward looks for the answer."""
+    if sample.is_cut_in_thought:
+        return ""
+    replies = [message["content"] for message in sample.messages if message["role"] == "assistant"]
+    # The last reply is more than the completion if the prompt began it.
+    return replies[-1] if last_reply and replies and sample.completion.endswith(replies[-1]) else sample.completion
 
 
 def _verl_arguments(sample: Sample) -> dict[str, Any]:

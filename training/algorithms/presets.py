@@ -35,7 +35,8 @@ class Objective(Section):
     loss: str
     clip_low: float
     clip_high: float
-    average: Average
+    average: Average | Literal["episodes"]
+    """A plan says "episodes" for `sequences` if an episode has several rows. Its "sequences" are single rows."""
     importance: Importance
     importance_cap: float
     kl: float

@@ -78,7 +78,7 @@ class TrainConfig(Section):
     max_grad_norm: float = Field(1.0, ge=0)
     """Gradients are clipped to this norm; 0 leaves them alone."""
     updates: int = Field(1, ge=1)
-    """Split each step's rows into this many moves of the optimiser."""
+    """Split each step's episodes into this many moves of the optimiser."""
     algorithm: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "sft"] = "grpo"
     """A preset for the next six keys."""
     advantage: str | None = None
@@ -90,7 +90,7 @@ class TrainConfig(Section):
     clip_high: float | None = Field(None, ge=0)
     """The ratio is clipped above at 1 plus this."""
     average: Average | None = None
-    """Average the loss over tokens, over sequences, or over sequences x rollout.max_new_tokens (fixed)."""
+    """Average the loss over tokens, over episodes (sequences), or over episodes x rollout.max_new_tokens (fixed)."""
     importance: Importance | None = None
     """How a token's weight of trainer over sampler probability is bounded: truncate, mask, or none for no weight."""
     importance_cap: float = Field(2.0, ge=1)

@@ -12,6 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
+from rollout.chat.transcripts import before_results
 from rollout.code import Code
 from rollout.data import sources
 from rollout.data.config import DataConfig, Source
@@ -71,10 +72,14 @@ def import_dumps(path: str, out: str, weights: dict[str, float], pass_threshold:
                 continue
             before = content
             groups, doubtful = _write(writer, lines, counts["groups"], pass_threshold)
+            texts = [line.columns["completion"] for line in lines]
+            counts["glued"] += sum(before_results(text) != text for text in texts)
             counts.update(rows=len(lines), groups=groups, steps=1, doubtful=doubtful)
     notes = {
         "rows": f"Imported {counts['rows']:,} rollouts in {counts['groups']:,} groups from {counts['steps']:,} steps.",
         "repeats": f"Left out {counts['repeats']:,} step(s) that repeat the batch before them.",
+        "glued": f"{counts['glued']:,} rollout(s) have tools' results in their text, with no turns to tell them from "
+        "the model's own. Fine-tuning uses each only up to its first result.",
         "doubtful": f"In {counts['doubtful']:,} group(s) TRL's advantages do not follow the sum of "
         f"{', '.join(sorted(names))}. If its rewards had weights, or a column is no reward, give --weight NAME=NUMBER.",
     }

@@ -26,7 +26,7 @@ from training.config.loading import config_from
 from training.config.overrides import keys_of
 from training.driver import Driver, on_client
 from training.inputs import Inputs
-from training.planning.assembly import split_updates
+from training.planning.assembly import average_of, split_updates
 from training.planning.selection import Selection
 from training.preflight import read_inputs
 from training.session import Session
@@ -117,7 +117,8 @@ class PlanCopier:
     async def plan(self, step: int) -> tuple[Planned, Plan]:
         source, train, original = self._source.folder, self._config.train, self._source.plans[step]
         plan, ledger = Plan.read(source, original.plan), tables.read(source, original.ledger, tables.LEDGER)
-        changes: dict[str, object] = {"settings": plan.settings | train.objective.model_dump(include=self._keys)}
+        settings = plan.settings | train.objective.model_dump(include=self._keys)
+        changes: dict[str, object] = {"settings": settings}
         if self._keys & {"lr", "schedule", "warmup_steps"}:
             changes["lr"] = lr = train.lr_at(step, max(self._source.step, self._source.origin.config["run"]["steps"]))
             changes["metrics"] = [Metric(None, "lr", lr) if metric.name == "lr" else metric for metric in plan.metrics]
@@ -126,6 +127,7 @@ class PlanCopier:
         if self._keys & {"advantage", "average", "updates"}:
             rows = self._rejudged(plan) if "advantage" in self._keys else plan.rows
             changes["updates"] = split_updates(rows, self._config)
+            changes["settings"] = settings | average_of(rows, self._config)
             advantages = {row.trajectory_id: row.advantage for row in rows}
             entries = [
                 e | {"advantage": advantages.get(e["trajectory_id"], e["advantage"])} for e in ledger.to_pylist()

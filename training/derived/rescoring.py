@@ -9,7 +9,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import compress
 from typing import Any
 
 import pyarrow as pa
@@ -19,10 +18,10 @@ from dataflow.cluster import Cluster
 from dataflow.errors import SchedulerLostError, WorkerError
 from dataflow.placement import Spec, Worker
 from rollout.code import Code
-from rollout.records import Prompt
+from rollout.records import Prompt, Segment
 from rollout.rewards import scorer
 from rollout.rewards.scorer import Sample, Scorer
-from rollout.rows import score_columns
+from rollout.rows import sample_of, score_columns
 from storage import tables
 from storage.errors import InputError, RunError
 from storage.events import Generated, Part, Record
@@ -133,16 +132,16 @@ class _Work:
         return changes
 
     async def _file(self, rewards: Scorer, file: File, changes: Changes) -> None:
-        table, groups = tables.read(self.source, file), dict[str, dict[str, Row]]()
+        table, groups = tables.read(self.source, file), dict[str, dict[str, list[Row]]]()
         rows = table.drop_columns(["logprobs", "versions"]).to_pylist(maps_as_pydicts="strict")
         for row in rows:
-            # An episode is scored by its last segment.
-            groups.setdefault(row["group_id"], {})[row["episode_id"]] = row
+            groups.setdefault(row["group_id"], {}).setdefault(row["episode_id"], []).append(row)
         fresh: dict[str, Row] = {}
 
-        async def score(episodes: list[Row]) -> None:
-            started, version = time.time(), min(row["min_version"] or 0 for row in episodes)
-            for row, result in zip(episodes, await rewards.score(list(map(_sample, episodes)), version), strict=True):
+        async def score(episodes: list[list[Row]]) -> None:
+            started, version = time.time(), min(row["min_version"] or 0 for *_, row in episodes)
+            scores = await rewards.score(list(map(_sample, episodes)), version)
+            for (*_, row), result in zip(episodes, scores, strict=True):
                 own = score_columns(result, self.config.reward.pass_threshold)
                 fresh[row["episode_id"]] = own | {"score_seconds": time.time() - started, "run_id": self.new_id}
                 changes.count(row, row | own | {"trajectory_id": self.renamed(row["trajectory_id"])})
@@ -159,13 +158,21 @@ class _Work:
         changes.add(Changes({file.path: written}, {new["group_id"]: written.path for new in news}))
 
 
-def _sample(row: Row) -> Sample:
-    task, imported = json.loads(row["task"]), row["token_ids"] is None
-    prompt = Prompt(row["prompt_id"], row["dataset"], row=json.loads(row["row"]), **task)
-    # None, so that a function which needs the ids fails, and does not score an empty answer.
-    ids: Any = None if imported else list(compress(row["token_ids"], row["loss_mask"]))
-    given = None if imported else row["components"].get("env")
-    return Sample(prompt, row["completion"], ids, json.loads(row["messages"]), row["finish_reason"], given)
+def _sample(rows: list[Row]) -> Sample:
+    """An episode's rows, as its reward functions saw them."""
+    last = rows[-1]
+    prompt = Prompt(last["prompt_id"], last["dataset"], row=json.loads(last["row"]), **json.loads(last["task"]))
+    if last["token_ids"] is not None:
+        return sample_of(prompt, list(map(_segment, rows)), last["components"].get("env"))
+    # None, so that a function which needs the ids of imported text fails, and does not score an empty answer.
+    ids: Any = None
+    return Sample(prompt, last["completion"], ids, json.loads(last["messages"]), last["finish_reason"])
+
+
+def _segment(row: Row) -> Segment:
+    versions = [0 if sampled else -1 for sampled in row["loss_mask"]]
+    texts = row["prompt"], row["completion"], json.loads(row["messages"]), row["finish_reason"]
+    return Segment(row["token_ids"], [], versions, *texts)
 
 
 def rescore(run: str, out: str, functions: Sequence[str], overrides: Sequence[str] = ()) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from rollout.code import Code
 from storage.folder import File
 from storage.ledger import Verdict
-from storage.plan import Plan, PlannedRow, Update
+from storage.plan import Plan, PlannedRow, Update, by_episode
 from training.config.keys import Config
 from training.metrics import plan_metrics
 from training.project import code_for_plan
@@ -32,7 +32,7 @@ def make_plan(step: int, config: Config, code: Code, verdicts: Sequence[Verdict]
     return Plan(
         step=step,
         lr=lr,
-        settings=objective.model_dump(),
+        settings=objective.model_dump() | average_of(rows, config),
         code=code_for_plan(code, objective.loss),
         files=list(files),
         updates=split_updates(rows, config),
@@ -41,14 +41,22 @@ def make_plan(step: int, config: Config, code: Code, verdicts: Sequence[Verdict]
 
 
 def split_updates(rows: Sequence[PlannedRow], config: Config) -> list[Update]:
-    """Rows with no advantage are in the denominator too, though the trainer may skip them."""
-    count, updates = min(config.train.updates, len(rows)), []
+    """An episode is never divided. One with no advantage is in the denominator too, though the trainer may skip it."""
+    episodes = by_episode(rows)
+    count, updates = min(config.train.updates, len(episodes)), []
     for number in range(count):
-        own = list(rows[len(rows) * number // count : len(rows) * (number + 1) // count])
+        own = episodes[len(episodes) * number // count : len(episodes) * (number + 1) // count]
+        own_rows = [row for episode in own for row in episode]
         denominators = {
-            "tokens": sum(row.tokens for row in own),
+            "tokens": sum(row.tokens for row in own_rows),
             "sequences": len(own),
             "fixed": len(own) * config.rollout.max_new_tokens,
         }
-        updates.append(Update(rows=own, denominator=denominators[config.train.objective.average]))
+        updates.append(Update(rows=own_rows, denominator=denominators[config.train.objective.average]))
     return updates
+
+
+def average_of(rows: Sequence[PlannedRow], config: Config) -> dict[str, str]:
+    """The plan's setting that goes with the denominators of `split_updates`."""
+    average = config.train.objective.average
+    return {"average": "episodes" if average == "sequences" and len(by_episode(rows)) < len(rows) else average}

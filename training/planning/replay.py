@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dataflow.errors import WorkerError
+from rollout.chat import transcripts
 from rollout.chat.template import Chat
-from rollout.records import derive_seed
+from rollout.records import Segment, derive_seed
 from storage import tables
 from storage.errors import InputError, RunError
 from storage.events import Generated, Part, Pins
@@ -170,19 +171,35 @@ def copy_groups(candidates: Sequence[Candidate], target: Folder, pins: Pins) -> 
     )
     if table["token_ids"].null_count:
         chat = Chat.load(str(model_folder(pins.model, pins.revision)))
-        rows = [row if row["token_ids"] is not None else row | _tokens(chat, row) for row in table.to_pylist()]
+        rows = [new for row in table.to_pylist() for new in _with_tokens(chat, row)]
         table = pa.Table.from_pylist(rows, tables.TRAJECTORIES)
     file = tables.write(target, tables.new_path("trajectories/train", 0), table)
     return Part(file=file, rows=len(table), replayed=True)
 
 
-def _tokens(chat: Chat, row: dict[str, Any]) -> dict[str, Any]:
-    # A prompt that was dumped as messages has met no template yet.
-    task = json.loads(row["task"])
-    segment = chat.segment(row["prompt"] if task["is_text"] else chat.render(task["messages"]), row["completion"])
+def _with_tokens(chat: Chat, row: dict[str, Any]) -> list[dict[str, Any]]:
+    """An imported row has none yet, and becomes one row for each segment."""
+    if row["token_ids"] is not None:
+        return [row]
+    task, messages = json.loads(row["task"]), json.loads(row["messages"])
+    first = len(task["messages"]) - (task["messages"][-1]["role"] == "assistant")
+    if messages[first:] in ([], [{"role": "assistant", "content": messages[-1]["content"]}]):
+        # A prompt that was dumped as messages has met no template yet.
+        prompt = row["prompt"] if task["is_text"] else chat.render(task["messages"])
+        return [row | _tokens(chat, chat.segment(prompt, transcripts.before_results(row["completion"])))]
+    rows = []
+    for number, segment in enumerate(transcripts.segments(chat, messages, first)):
+        own = {"segment": number, "trajectory_id": f"{row['episode_id']}-{number}"}
+        texts = {"prompt": segment.prompt, "completion": segment.completion}
+        texts["messages"] = json.dumps(segment.messages, ensure_ascii=False)
+        rows.append(row | own | texts | _tokens(chat, segment))
+    return rows
+
+
+def _tokens(chat: Chat, segment: Segment) -> dict[str, Any]:
     lists = {
         name: getattr(segment, name)[: chat.context_length]
         for name in ("token_ids", "loss_mask", "logprobs", "versions")
     }
-    sampled = sum(lists["loss_mask"])
-    return lists | {"prompt_tokens": len(lists["token_ids"]) - sampled, "completion_tokens": sampled}
+    mask = lists["loss_mask"]
+    return lists | {"prompt_tokens": mask.index(True) if any(mask) else len(mask), "completion_tokens": sum(mask)}

@@ -15,7 +15,7 @@ from rollout.code import Code
 from rollout.model.forest import pack
 from storage import tables
 from storage.folder import Folder
-from storage.plan import Plan
+from storage.plan import Plan, by_episode
 from training.algorithms import losses
 from training.algorithms.presets import Objective
 from training.trainer.logprobs import Sequence
@@ -57,6 +57,7 @@ class Step:
         self.objective = objective = Objective(**plan.settings)
         self._loss = losses.LOSSES.get(objective.loss) or losses.users_loss(Code(plan.code).load(objective.loss))
         self.rows, self._advantages = read_rows(folder, plan, objective), [row.advantage for row in plan.rows]
+        self._episode_tokens = [n for own in by_episode(plan.rows) for n in [sum(r.tokens for r in own)] * len(own)]
         self.observed = Observed()
         self.norms: list[float] = []
         self._old: dict[int, Tensor] = {}
@@ -132,6 +133,8 @@ class Step:
             loss = loss - objective.entropy_bonus * entropy
         if objective.average == "sequences":
             loss = loss / logprobs.new_tensor(lengths)[sequence]
+        elif objective.average == "episodes":
+            loss = loss / logprobs.new_tensor([self._episode_tokens[n] for n in batch])[sequence]
         # The denominator is the whole update's, so no split into micro-batches or ranks changes the sum.
         total, ranks = loss.sum() / denominator, dist.get_world_size()
         logprobs.retain_grad()

@@ -67,7 +67,8 @@ def call(name, value):
 def assert_kept(rollout, script, prompt=PROMPT):
     """It has all its tokens, reaches a reward process, and is stored."""
     assert rollout.error is None and sampled(*rollout.segments) == script.emitted
-    assert pickle.loads(pickle.dumps(sample := sample_of(prompt, rollout))).completion == sample.completion
+    sample = sample_of(prompt, rollout.segments, rollout.reward)
+    assert pickle.loads(pickle.dumps(sample)).completion == sample.completion
     rows = to_rows(PlayedEpisode(prompt, 0, SAMPLING, rollout, Score(0), 0, 0), "r", {"position": 0}, 1)
     table = pa.Table.from_pylist(rows, tables.TRAJECTORIES)
     table.validate(full=True)

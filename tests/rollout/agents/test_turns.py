@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import time
 from dataclasses import replace
 
@@ -11,6 +12,8 @@ from pydantic import ValidationError
 
 from rollout.agents.config import AgentConfig
 from rollout.chat.template import Chat
+from rollout.engines.builtin import BuiltinEngine
+from rollout.engines.config import EngineConfig, EngineSetup
 from rollout.records import Sampling
 from storage.errors import InputError
 from tests import tiny
@@ -263,3 +266,78 @@ def test_config():
     for key in ("max_turns", "episode_timeout"):
         with pytest.raises(ValidationError):
             AgentConfig(**{key: 0})
+
+
+def schema(name):
+    return {"type": "function", "function": {"name": name, "description": "A row's.", "parameters": {"properties": {}}}}
+
+
+def test_a_rows_tools_are_shown_and_a_call_to_one_with_no_function_is_the_reply(chat):
+    prompt = replace(PROMPT, tools=[schema("add"), schema("weather")])
+    script = Script(CALL, chat=chat)
+    (segment,) = play(script, prompt=prompt).segments
+    assert segment.prompt.count("A row's.") == 2 and segment.completion == CALL
+    assert build(chat=chat).prompt_tokens(prompt) == len(script.requests[0][0])
+
+    replies = [CALL + tagged("weather", {}), tagged("weather", {})]
+    rollout = play(Script(*replies, chat=chat), TOOLS, prompt, tools=["my.py:add", "my.py:bare"])
+    assert results(rollout) == ["3", "Error: there is no tool 'weather'; the tools are add, bare"]
+    assert rollout.segments[-1].messages[-1]["content"] == replies[-1]
+    assert [rollout.segments[0].prompt.count(f'"name": "{name}"') for name in ("add", "weather", "bare")] == [1] * 3
+
+
+def test_a_fallback_is_announced_only_where_tools_are_used():
+    source = DOCS + TWO_TURNS
+    for config in ({"tools": "my.py:add"}, {"agent": "my.py:research"}):
+        assert "no tool-call format" in build(source, **config).notes(rows_have_tools=False)[0]
+        assert build(source, tiny_chat(WITH_TOOLS), **config).notes(rows_have_tools=False) == []
+    assert len(build().notes(rows_have_tools=True)) == 1
+    assert build().notes(rows_have_tools=False) == build(source, env="my.py:Env").notes(rows_have_tools=False) == []
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{{ messages[0].content }}", "never shows a tool's result"),
+        ("{{ raise_exception('one turn') if messages[1] }}" + tiny.CHATML, "cannot be rendered.*one turn"),
+    ],
+)
+def test_a_template_that_cannot_show_a_second_turn_is_found_at_the_start(template, message):
+    with pytest.raises(InputError, match=message):
+        build(DOCS, tiny_chat(template), tools="my.py:add")
+    assert "second message" in build(TWO_TURNS, tiny_chat(template), env="my.py:Env").notes(rows_have_tools=False)[0]
+
+
+RENDERED = "<|im_start|>user\nMake 9.<|im_end|>\n<|im_start|>assistant\nLet me see."
+ASKS_A_HELPER = """
+async def agent(prompt, env, start):
+    helper = start([{"role": "user", "content": prompt.answer}])
+    await helper.generate()
+    return helper
+"""
+
+
+def test_only_the_prompt_itself_can_be_already_rendered():
+    prompt = replace(PROMPT, messages=[{"role": "user", "content": RENDERED}])
+    assert play(Script("ok"), prompt=prompt).segments[0].token_ids[:-3] == ids_of(RENDERED)
+    quoted = replace(PROMPT, messages=[{"role": "user", "content": f"Explain {RENDERED}"}])
+    by_agent = play(Script("ok"), ASKS_A_HELPER, replace(PROMPT, answer=RENDERED), agent="my.py:agent")
+    for rollout in (play(Script("ok"), prompt=quoted), by_agent):
+        assert rollout.segments[0].prompt.count("<|im_start|>") == 4 and rollout.segments[0].token_ids.count(0) == 2
+    with pytest.raises(InputError, match="already rendered"):
+        build().prompt_tokens(replace(prompt, messages=[{"role": "system", "content": "Be brief."}, *prompt.messages]))
+    assert "already rendered" in play(Script("ok"), DOCS, prompt, env="my.py:Guess").error
+
+
+def test_a_stop_string_stays_in_the_reply_and_the_template_closes_the_turn(tiny_model):
+    chat, engine = Chat.load(tiny_model), BuiltinEngine(EngineSetup(EngineConfig(), tiny_model))
+    episodes = build(TWO_TURNS, chat, env="my.py:Env", stop=list("abcdefgh"))
+    rollout = asyncio.run(episodes.run(PROMPT, engine, SAMPLING))
+    (segment,) = rollout.segments
+    for reply in (message["content"] for message in segment.messages[1::2]):
+        assert re.fullmatch("[^a-h]*[a-h].{,4}", reply, re.DOTALL)
+    assert segment.finish_reason == "stop" and tiny.EOS not in sampled(segment)
+    assert chat.decode(segment.token_ids) + "<|im_end|>\n" == chat.render(segment.messages, closed=True)
+    assert AgentConfig(stop="</answer>").stop == ["</answer>"]
+    with pytest.raises(ValidationError):
+        AgentConfig(stop=[""])

@@ -9,6 +9,7 @@ from transformers import AutoConfig, GenerationConfig, LlamaTokenizer
 from rollout.chat.template import Chat
 from storage.errors import InputError
 from tests import tiny
+from tests.rollout.scripted import Script, ids_of, play
 
 ASK = [{"role": "user", "content": "hello"}]
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Sums.", "parameters": {"properties": {}}}}]
@@ -40,6 +41,15 @@ def test_a_folder_with_no_weights_gives_every_stop_id_and_the_context(tmp_path):
     chat = Chat.load(folder)
     assert (chat.stop_ids, chat.context_length) == ({1, 7, 8, 9}, 99)
     assert chat.encode(ASK) == chat.tokenizer.apply_chat_template(ASK, add_generation_prompt=True)["input_ids"]
+
+
+def test_the_templates_end_of_turn_stops_a_base_models_reply(tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.add_special_tokens({"eos_token": "<|endoftext|>"})
+    chat = Chat.load(save(tmp_path, tokenizer, eos_token_id=tokenizer.eos_token_id))
+    assert chat.stop_ids == {tokenizer.eos_token_id, tiny.EOS} and tokenizer.eos_token_id != tiny.EOS
+    (segment,) = play(Script(ids_of("4<|im_end|>"), chat=chat)).segments
+    assert (segment.completion, segment.finish_reason) == ("4", "stop")
 
 
 def test_a_last_message_of_the_assistant_is_continued():

@@ -266,3 +266,60 @@ def test_the_example_in_the_docs():
         ("riddles", r"What has keys? Put the answer in \boxed{}."),
     ]
     assert len(Prompts([config.eval["sums"]], config, Code(), "sums")) == 200
+
+
+ADD = {
+    "name": "add",
+    "description": "Sums.",
+    "parameters": {"type": "object", "properties": {"a": {"type": "integer"}}},
+}
+NOW = {
+    "name": "now",
+    "description": "The time.",
+    "parameters": {"type": "object", "properties": {"zone": {"type": "string"}}},
+}
+SCHEMAS = [{"type": "function", "function": function} for function in (ADD, NOW)]
+
+
+@pytest.mark.parametrize(
+    ("cell", "path"),
+    [
+        (SCHEMAS, "rows.jsonl"),
+        (SCHEMAS, "rows.parquet"),
+        (SCHEMAS, "rows.csv"),
+        (json.dumps([ADD, NOW]), "rows.jsonl"),
+        ([json.dumps(one) for one in SCHEMAS], "rows.jsonl"),
+        ([one | {"parameters": one["parameters"]["properties"]} for one in (ADD, NOW)], "rows.jsonl"),
+        ([{"input_schema" if k == "parameters" else k: v for k, v in one.items()} for one in (ADD, NOW)], "rows.jsonl"),
+    ],
+)
+def test_a_column_of_tools_gives_the_prompt_their_schemas(cell, path):
+    prompts = load(save([{"prompt": "q", "Tools": cell}, {"prompt": "r", "Tools": None}], path))
+    assert [prompt.tools for prompt in prompts] == [SCHEMAS, []] and prompts.has_tools
+    hidden = load(path, tools_column="")
+    assert (hidden[0].tools, hidden[0].id, hidden.fingerprint) == ([], prompts[0].id, prompts.fingerprint)
+    assert load(path, prompt_template="{prompt} {tools}")[0].tools == []
+
+
+@pytest.mark.parametrize("cell", ["hammer", ["saw"], [{"name": "saw", "price": 3}], 7, []])
+def test_a_column_named_tools_may_hold_anything_else(cell):
+    prompts = load(save([{"prompt": "q", "tools": cell, "functions": [ADD]}]))
+    assert (prompts[0].tools, prompts[0].row["tools"], prompts.has_tools) == ([], cell, False)
+    assert load("rows.jsonl", tools_column="functions")[0].tools == SCHEMAS[:1]
+    with pytest.raises(InputError, match="tools_column 'fnctions' is not there"):
+        load("rows.jsonl", tools_column="fnctions")
+
+
+def test_the_reply_that_ends_the_messages_is_dropped_or_is_the_answer():
+    asked, calls = [said("user", "2+2?")], [{"function": {"name": "add", "arguments": {"a": 2}}}]
+    rows = [[*asked, said("assistant", "4")], asked, [*asked, said("assistant", None) | {"tool_calls": calls}]]
+    path = save([{"messages": messages} for messages in rows])
+    with pytest.raises(InputError, match=r"line 1.*data\.last_reply=answer.*data\.last_reply=drop"):
+        load(path)
+    answered, dropped = load(path, last_reply="answer"), load(path, last_reply="drop")
+    assert [prompt.messages for prompt in (*answered, *dropped)] == [asked] * 6
+    assert [prompt.answer for prompt in (*answered, *dropped)] == ["4", None, calls, None, None, None]
+    assert (answered.has_answers, dropped.has_answers, dropped[0].row["messages"]) == (True, False, rows[0])
+    assert len({answered.fingerprint, dropped.fingerprint, load(path, prompt_column="messages").fingerprint}) == 3
+    with pytest.raises(InputError, match="has no prompt"):
+        load(save([{"messages": [said("assistant", "4")]}]), last_reply="answer")

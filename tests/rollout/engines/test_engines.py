@@ -102,6 +102,20 @@ def test_a_seed_decides_the_sample(engine, run):
     assert first.token_ids == again.token_ids != other.token_ids
 
 
+def test_a_stop_string_ends_a_completion_with_the_token_that_completes_it(engine, run):
+    free, decode = run(engine.generate(PROMPTS[0], Sampling(60, seed=1))), tiny.tokenizer().decode
+    texts = [decode(free.token_ids[:end]) for end in range(61)]
+    stop = next(text[-3:] for text in texts[10:] if text[-3:].isascii())
+    end = next(end for end, text in enumerate(texts) if stop in text)
+    for limit, reason in ((60, "stop"), (end, "stop"), (end - 1, "length")):
+        stopped = run(engine.generate(PROMPTS[0], Sampling(limit, seed=1, stop=("é never", stop))))
+        kept = min(end, limit)
+        assert (stopped.token_ids, stopped.finish_reason) == (free.token_ids[:kept], reason)
+        assert stopped.logprobs == pytest.approx(free.logprobs[:kept], abs=1e-4) and len(stopped.versions) == kept
+    in_prompt = decode(PROMPTS[0][1:])
+    assert run(engine.generate(PROMPTS[0], Sampling(60, seed=1, stop=(in_prompt,)))).token_ids == free.token_ids
+
+
 def test_only_the_given_stop_ids_stop_and_the_stop_token_is_kept(engine, run):
     free = run(engine.generate(PROMPTS[0], Sampling(12, seed=1))).token_ids
     stopped = run(engine.generate(PROMPTS[0], Sampling(12, seed=1, stop_ids=frozenset({free[5]}))))

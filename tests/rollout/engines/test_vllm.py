@@ -3,6 +3,7 @@
 import asyncio
 import importlib.util
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -13,7 +14,9 @@ import psutil
 import pytest
 import torch
 from distributed import Client, LocalCluster
+from transformers import AutoTokenizer
 
+from rollout.chat.template import Chat
 from rollout.engines import EngineDeadError
 from rollout.engines.config import EngineConfig, EngineSetup
 from rollout.engines.vllm import VllmEngine
@@ -217,3 +220,12 @@ def test_sleep_frees_the_gpu_until_the_next_update(run, tmp_path):
             assert error(net, PROMPTS[3], completion) < 0.1 < error(tiny.model(), PROMPTS[3], completion)
     finally:
         run(engine.close())
+
+
+def test_a_mistral_folder_keeps_its_chat_template_beside_vllms_mistral_common(tmp_path):
+    package = Path(pytest.importorskip("mistral_common").__file__).parent
+    folder = tiny.save(tmp_path, "mistral")
+    shutil.copy(min(package.glob("data/tekken*.json")), tmp_path / "tekken.json")
+    assert "MistralCommon" in type(AutoTokenizer.from_pretrained(folder, mistral_format=True)).__name__
+    chat = Chat.load(folder)
+    assert chat.decode(chat.encode([{"role": "user", "content": "hello"}])).startswith("<|im_start|>user\nhello")

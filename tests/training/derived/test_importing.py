@@ -142,6 +142,26 @@ def test_fine_tuning_on_imported_text_and_conversations(verl, tmp_path, train, t
     assert prompts["Hello 7"] == chat.encode(asked) and chat.decode(prompts["4"]).endswith("user\n2+2?\nassistant\n")
 
 
+def test_fine_tuning_on_an_imported_call_never_trains_on_its_result(tmp_path, train, tiny_model, capsys):
+    call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": {"a": 7}}}]}
+    said = [call, {"role": "tool", "content": "4711"}, {"role": "assistant", "content": "Done."}]
+    talks = imported(trl(tmp_path / "trl", 1, [[{"role": "user", "content": "Go."}]], [said], [0], r=[1.0]), out="a")
+    text = "<tool_call>f</tool_call>\nuser\n<tool_response>4711</tool_response>\nassistant\nDone."
+    (tmp_path / "1.jsonl").write_text(jsonl([line(1, "Go.", text, 1.0)]))
+    glued = imported(tmp_path / "1.jsonl", out="b")
+    assert capsys.readouterr().out.count("1 rollout(s) have tools' results in their text") == 1
+
+    run = train(
+        f"replay.sources=[{talks.path},{glued.path}]", "replay.fraction=1", "train.algorithm=sft", "run.steps=1"
+    )
+    chat, rows = Chat.load(str(tiny_model)), list(table(run.trajectories()).itertuples())
+    spelt = {chat.decode(row.token_ids[row.loss_mask].tolist()): chat.decode(row.token_ids.tolist()) for row in rows}
+    replies = '<tool_call>{"name": "f", "arguments": {"a": 7}}</tool_call><|im_end|>Done.<|im_end|>'
+    assert spelt.keys() == {replies, "<tool_call>f</tool_call><|im_end|>"}
+    assert "<|im_start|>tool\n4711<|im_end|>\n<|im_start|>assistant\nDone." in spelt[replies]
+    assert run.metrics().trained_tokens.tolist() == [sum(row.completion_tokens for row in rows)]
+
+
 GOOD = jsonl(STEPS[2])
 
 

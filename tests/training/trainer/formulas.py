@@ -8,7 +8,7 @@ from storage import tables
 from storage.plan import Plan, PlannedRow
 from tests import tiny
 from training.config.loading import config_from
-from training.planning.assembly import split_updates
+from training.planning.assembly import average_of, split_updates
 
 TEMPERATURE = 0.6
 ADVANTAGES = [1.5, -0.5, 0.0, -1.0, 0.7, -0.3, 0.9, -1.2]
@@ -71,9 +71,11 @@ def write_plan(folder, rows, advantages, overrides, step=1):
     config = config_from({}, ["model.name=any", "train.lr=3e-3", *overrides])
     file = tables.write(folder, tables.new_path("rows", 0), pa.Table.from_pylist(rows, tables.TRAJECTORIES))
     planned = [
-        PlannedRow(0, n, str(n), "", "", a, int(sum(r["loss_mask"]))) for n, (r, a) in enumerate(zip(rows, advantages))
+        PlannedRow(0, n, str(n), row.get("episode_id", str(n)), "", advantage, int(sum(row["loss_mask"])))
+        for n, (row, advantage) in enumerate(zip(rows, advantages))
     ]
-    settings, updates = config.train.objective.model_dump(), split_updates(planned, config)
+    settings = config.train.objective.model_dump() | average_of(planned, config)
+    updates = split_updates(planned, config)
     return Plan(step=step, lr=config.train.lr, settings=settings, files=[file], updates=updates).write(folder)
 
 

@@ -58,6 +58,20 @@ def test_gradients_equal_those_of_padded_rows(step, kind, changes, library, tmp_
     assert_gradients(net, loss, updates[0][1])
 
 
+@pytest.mark.parametrize("algorithm", ["gspo", "dr_grpo"])
+def test_an_episodes_weight_does_not_depend_on_its_segments(step, tiny_model, algorithm):
+    net, segments, advantages = tiny.model(), [], []
+    rows = make_rows(net)
+    for number, (row, advantage) in enumerate(zip(rows, ADVANTAGES)):
+        first = np.arange(len(row["loss_mask"])) <= row["loss_mask"].argmax()
+        masks = [mask for mask in (row["loss_mask"] & first, row["loss_mask"] & ~first) if mask.any()]
+        segments += [row | {"loss_mask": mask, "episode_id": str(number)} for mask in masks]
+        advantages += [advantage] * len(masks)
+    overrides = [f"train.algorithm={algorithm}", "train.updates=3"]
+    _, updates, _, _ = step(tiny_model, segments, *overrides, advantages=advantages, ranks=2, budget=40)
+    assert_gradients(net, reference_loss(algorithm, net, net, rows[:2], ADVANTAGES[:2]), updates[0][1])
+
+
 @pytest.mark.parametrize(("ranks", "budget", "library"), [(1, 4096, "mkl"), (2, 40, "onednn")])
 @pytest.mark.parametrize(
     ("algorithm", "extra"),

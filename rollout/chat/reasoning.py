@@ -1,0 +1,45 @@
+"""How each family marks a thought."""
+
+from typing import NamedTuple
+
+
+class Marks(NamedTuple):
+    begin: str
+    end: str
+    answer: str = ""
+    """What stands before the answer, whether or not there was a thought."""
+
+
+THINK = Marks("<think>", "</think>")
+MARKS = (
+    THINK,
+    Marks("<seed:think>", "</seed:think>"),
+    Marks("[THINK]", "[/THINK]"),
+    Marks("<|channel>thought", "<channel|>"),
+    Marks("<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>"),
+)
+
+
+def marks_of(template: str) -> Marks | None:
+    """The marks that a chat template mentions."""
+    return next((marks for marks in MARKS if marks.begin in template or marks.end in template), None)
+
+
+def opening(prompt: str) -> str:
+    """The end of a rendered prompt if that opens a thought, so that the reply begins inside one. Otherwise nothing."""
+    text = prompt.rstrip()
+    return next((prompt[len(text) - len(marks.begin) :] for marks in MARKS if text.endswith(marks.begin)), "")
+
+
+def is_only_thought(reply: str) -> bool:
+    """Whether `reply` begins a thought and never ends it."""
+    return any(reply.lstrip().startswith(marks.begin) and marks.end not in reply for marks in MARKS)
+
+
+def before_thought(prompt: str, marks: Marks) -> str:
+    """A rendered prompt without the empty thought, open or closed, with which a template may begin the reply."""
+    # gpt-oss has no empty thought, and the end of one is spelt like the end of the user's turn.
+    for mark in (marks.answer or marks.end, marks.begin):
+        if prompt.rstrip().endswith(mark):
+            prompt = prompt.rstrip().removesuffix(mark)
+    return prompt
