@@ -9,10 +9,10 @@ from storage.errors import InputError
 
 
 def check_tools(chat: Chat, tools: Sequence[Schema]) -> None:
-    """Render two calls and their results as an episode would, and raise InputError unless the model would see them."""
+    """Render a call and its result as an episode would, and raise InputError unless the model would see them."""
     name = tools[0]["function"]["name"]
     call = {"role": "assistant", "content": chat.dialect.example}
-    messages = [ASK, *[call, {"role": "tool", "name": name, "content": "probe_result"}] * 2]
+    messages = [ASK, call, {"role": "tool", "name": name, "content": "probe_result"}]
     try:
         text = chat.render(messages, tools)
     except InputError as error:

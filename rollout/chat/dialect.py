@@ -73,6 +73,9 @@ class Dialect:
         """How it spells a call of NAME with KEY=VALUE, if that can be read back."""
         if self.call and self._called(rounds=2).count(self.call) != 2:
             self.call, self.writes_calls = "", False  # DeepSeek-R1's garbles every call after the first.
+        gap, call, _ = _after(REPLY["content"], self._called(content=REPLY["content"])).partition(self.call or VALUE)
+        self.before_call = gap if call and not gap.strip() else None
+        """What it puts between a reply's text and its call. None if it shows the text elsewhere, or not at all."""
         offered = self._tried([ASK], tools=_TOOLS)
         self.lists_tools = "probe_tool" in offered
         self.shows_results = _RESULT["content"] in self._tried([ASK, REPLY, _RESULT], tools=_TOOLS)

@@ -22,6 +22,7 @@ _SECRET = f"rollbook{secrets.token_hex(8)}"
 """What stand-ins begin with, so that no text can spell one. It never reaches the model."""
 HERE = f"{_SECRET}_here"
 """Content that shows where a message lands in the rendered text."""
+_TEXT = f"{_SECRET}_text"
 _STAND_IN = re.compile(rf"{_SECRET}_\d+_")
 Turn = tuple[Message, list[Message]]
 """A message, and the tools' results that follow it."""
@@ -50,9 +51,9 @@ class History:
     def hide_texts(self) -> None:
         """Leave the template nothing to refuse but the order of the roles."""
         for index, message in enumerate(self.messages):
-            texts = {key: message.get(key) for key in ("content", *REASONING_FIELDS)}
-            is_needed = "tool_calls" not in message  # Some templates refuse an empty reply.
-            shown = {key: text for key, text in texts.items() if isinstance(text, str) and (text or is_needed)}
+            # Some templates refuse an empty reply. The content beside sampled calls is a stand-in already.
+            keys = REASONING_FIELDS if "tool_calls" in message else ("content", *REASONING_FIELDS)
+            shown = {key: message[key] for key in keys if isinstance(message.get(key), str)}
             self.messages[index] = message | {key: self._stand_in(text) for key, text in shown.items()}
 
     def restored(self, rendered: str) -> str:
@@ -114,10 +115,13 @@ class History:
         said = dialect.reader.split(text)[1] if dialect.marks and not dialect.has_reasoning_field else text
         name = str(results[0].get("name"))
         name = name if "name" in results[0] and re.fullmatch(r"[\w.-]+", name, re.ASCII) else "unknown"
-        stand_in = self._stand_in(said.lstrip("\n"), dialect.call.replace(NAME, name))
-        call = {"type": "function", "id": CALL_ID.format(0), "function": {"name": name, "arguments": {KEY: stand_in}}}
-        thought = text.removesuffix(said) if dialect.keeps_thoughts else ""
-        yield reply | {"content": thought, "tool_calls": [self._with_arguments(call)]}
+        content, around = text.removesuffix(said) if dialect.keeps_thoughts else "", dialect.call.replace(NAME, name)
+        # Templates space a call differently after text.
+        if dialect.before_call is not None and not dialect.reader.begins_with_call(said):
+            content, around = content + _TEXT, _TEXT + dialect.before_call + around
+        function = {"name": name, "arguments": {KEY: self._stand_in(said.lstrip("\n"), around)}}
+        call = {"type": "function", "id": CALL_ID.format(0), "function": function}
+        yield reply | {"content": content, "tool_calls": [self._with_arguments(call)]}
         yield results[0] | {"tool_call_id": call["id"]}
         yield from results[1:]
 

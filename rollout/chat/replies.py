@@ -11,11 +11,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from rollout.chat.calls import Format, Untyped, deepseek, gemma, glm, harmony, hermes, llama, mistral, olmo, xml
+from rollout.chat.calls import Format, Untyped, deepseek, dsml, gemma, glm, harmony, hermes, llama, mistral, olmo, xml
 from rollout.chat.reasoning import THINK, marks_of
 from rollout.records import Message, Schema
 
-FORMATS: tuple[Format, ...] = (deepseek, gemma, glm, harmony, llama, mistral, olmo)
+FORMATS: tuple[Format, ...] = (deepseek, dsml, gemma, glm, harmony, llama, mistral, olmo)
 """Each is read if the model's template has its mark. `xml`, `hermes` and `llama.AS_TEMPLATE` are always read."""
 
 _PYTHON_WORDS = {"None": None, "True": True, "False": False}
@@ -88,6 +88,10 @@ class Reader:
             content = content.replace(self._marks.answer, "")
             content = content.replace(self._marks.end, "\n").replace("<|channel|>commentary<|message|>", "")
         return Reply("\n".join(thoughts) if thoughts else None, content.strip() if calls else content, calls)
+
+    def begins_with_call(self, text: str) -> bool:
+        first = self._parts.search(text)
+        return first is not None and first.lastgroup in self._readers and not text[: first.start()].strip()
 
     def block_of(self, call: Call, text: str) -> str:
         """The part of `text` that spells just `call`, or nothing."""

@@ -84,6 +84,9 @@ _DEEPSEEK = {
 }
 _DEEPSEEK_CALL = deepseek("<|tool_calls_begin|><|tool_call_begin|>%s<|tool_call_end|><|tool_calls_end|>")
 R1_CALL = _DEEPSEEK_CALL % deepseek(f"function<|tool_sep|>add\n```json\n{ARGUMENTS}\n```")
+_DSML_ARGUMENT = '<|DSML| parameter name="%s" string="false">%d</|DSML| parameter>\n'
+_DSML_ARGUMENTS = _DSML_ARGUMENT % ("a", 1) + _DSML_ARGUMENT % ("b", 2)
+DSML = deepseek(f'<|DSML| calls>\n<|DSML| invoke name="add">\n{_DSML_ARGUMENTS}</|DSML| invoke>\n</|DSML| calls>')
 
 FAMILIES = {
     "Llama 3": Family("llama3 llama3_1_v2", **_LLAMA),
@@ -138,7 +141,7 @@ FAMILIES = {
         "<|end|>",
     ),
     "Phi-4": Family("phi4", f"{IM} <|im_sep|>", IM_END),
-    "Mistral 7B": Family("mistral_v3", "</s>", "</s>", bos="<s>"),
+    "Mistral 7B": Family("mistral_v3 mistral mistral_v2", "</s>", "</s>", bos="<s>"),
     "Mistral": Family(
         "mistral_medium_3_5 mistral_medium_3_5_v2 mistral_large_4 mistral_large_4_v2",
         **_MISTRAL,
@@ -147,10 +150,14 @@ FAMILIES = {
     ),
     "DeepSeek-R1 and its distils": Family("deepseek_r1_distill deepseekv3", **_DEEPSEEK, thought="Hm.\n</think>"),
     "DeepSeek-V3": Family("deepseekv3_v3", **_DEEPSEEK),
+    "R1's distils as first released": Family("deepseek_r1_distill_v2", **_DEEPSEEK, thought="<think>Hm.</think>"),
     "DeepSeek-R1-0528": Family("deepseekv3_v2", **_DEEPSEEK, thought="<think>Hm.</think>", call=R1_CALL),
     "DeepSeek-V3-0324": Family("deepseekv3_v4", **_DEEPSEEK, call=R1_CALL),
     "DeepSeek-V3.1": Family(
         "deepseekv3_v5 deepseekv3_v6", **_DEEPSEEK, call=_DEEPSEEK_CALL % deepseek(f"add<|tool_sep|>{ARGUMENTS}")
+    ),
+    "DeepSeek-V4.1": Family(
+        "deepseekv4_1_flash deepseekv4_1_flash_1017", **_DEEPSEEK, thought="Hm.</think>", call="\n\n" + DSML
     ),
 }
 BY_TEMPLATE = {name: family for family in FAMILIES.values() for name in family.templates.split()}

@@ -2,12 +2,24 @@
 
 import json
 from dataclasses import replace
+from functools import cache
 
 import pytest
 
 from rollout.chat import transcripts
 from rollout.rows import sample_of
-from tests.rollout.chat.families import ARGUMENTS, BY_TEMPLATE, FALLBACK, FAMILIES, GLM, HERMES, R1_CALL, XML, chat_of
+from tests.rollout.chat.families import (
+    ARGUMENTS,
+    BY_TEMPLATE,
+    DSML,
+    FALLBACK,
+    FAMILIES,
+    GLM,
+    HERMES,
+    R1_CALL,
+    XML,
+    chat_of,
+)
 from tests.rollout.scripted import PROMPT, SAMPLING, TWO_TURNS, Script, build, ids_of, play, results, sampled
 
 ADD = '''
@@ -58,7 +70,7 @@ def well_formed(name, content="", calls=0):
         reply["content"] = "<think>" + family.thought + content
     elif family.thought and ("reasoning_content" in source or name == "gptoss"):
         reply["thinking" if name == "gptoss" else "reasoning_content"] = "Hm."
-    arguments = ARGUMENTS if name.startswith("deepseek") else json.loads(ARGUMENTS)
+    arguments = ARGUMENTS if name.startswith("deepseekv3") else json.loads(ARGUMENTS)
     call = {"type": "function", "function": {"name": "add", "arguments": arguments}}
     return reply | ({"tool_calls": [call] * calls} if calls else {})
 
@@ -69,6 +81,7 @@ def by_template(name, messages, tools=None):
     return chat.tokenizer.apply_chat_template(messages, **options)
 
 
+@cache
 def schemas():
     return build(ADD, tools="my.py:add")._tools.schemas
 
@@ -86,7 +99,7 @@ def test_an_episode_with_thinking_tools_and_an_environment(name):
     assert [(text.count("Sums."), text.count("4703")) for text in contexts] == [(1, 0), (1, 1), (1, 2), (1, 2)]
     if family.call:
         history = [ASK, *[well_formed(name, calls=1), RESULT] * 2, well_formed(name, "Three."), AGAIN]
-        if is_listed := not name.startswith("deepseek"):
+        if is_listed := not name.startswith("deepseekv3"):
             assert notes == []
         else:
             history[0] = ASK | {"content": contexts[0][contexts[0].index("You can use") : contexts[0].index("Go.") + 3]}
@@ -124,6 +137,7 @@ def test_a_second_turn_is_rendered_as_a_well_formed_history(name):
         ),
         ("mistral_medium_3_5", '[TOOL_CALLS]add[ARGS]{"a":1,"b":2}' * 2),
         ("olmo3_instruct", "<function_calls>add(b=2,a=1)\nadd(a=1, b=2)</function_calls>"),
+        ("deepseekv4_1_flash", f"Well.\n\n{DSML}"),
         ("deepseekv3_v4", "Well." + R1_CALL.replace(" ", "")),
     ],
     ids=lambda value: value[:16],
@@ -136,9 +150,37 @@ def test_calls_keep_their_tokens_however_they_are_spelt(name, calls):
     assert model.contexts()[1].count("Error: malformed") == len(results(rollout)) - results(rollout).count("4703")
 
 
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "nemotron_3_nano", "glm4moe"])
+def test_text_before_a_call_keeps_its_tokens_with_thinking_off(name):
+    family = BY_TEMPLATE[name]
+    said = "\nAdding.\n"[name != "glm4moe" :] + family.call + (family.call_end or family.end)
+    model = Model(name, said, "3" + family.end, enable_thinking=False)
+    rollout = play(model, ADD, tools="my.py:add")
+    # Qwen3's template drops the empty thought that it wrote itself.
+    assert (results(rollout), len(rollout.segments)) == (["4703"], 1 + (name == "qwen3"))
+
+
 @pytest.mark.parametrize("name", ["deepseek_r1_distill", "deepseekv3", "deepseekv3_v3"])
 def test_deepseeks_own_call_is_read_where_another_was_asked_for(name):
     assert results(play(Model(name, (R1_CALL,), "Three."), ADD, tools="my.py:add")) == ["4703"]
+
+
+@pytest.mark.parametrize(
+    ("name", "odd"),
+    [
+        ("gptoss", "<|channel|>final<|message|>a<|channel|>final<|message|><|channel|>analysis<|message|>"),
+        ("gptoss", "<|channel|>analysis<|message|><|channel|>final<|message|>"),
+        ("mistral_medium_3_5", ""),
+        ("qwen3_8", "</think></think><think>"),
+        ("nemotron_3_nano", "<think>"),
+    ],
+)
+def test_a_reply_that_a_real_template_refuses_keeps_its_score(name, odd):
+    family = BY_TEMPLATE[name]
+    model = Model(name, ("Well. " + family.call,), odd + family.end, "Yes.")
+    rollout = play(model, ADD + TWO_TURNS, tools="my.py:add", env="my.py:Env")
+    assert (rollout.error, rollout.reward, sampled(*rollout.segments)) == (None, 0.5, model.emitted)
+    assert "rollbook" not in model.contexts()[-1] and "4703" in model.contexts()[-1]
 
 
 @every_family

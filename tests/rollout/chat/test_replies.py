@@ -152,6 +152,7 @@ def test_any_text_can_be_read_and_stored(call, cut, pieces):
         ("", "<think>"),
         ("", " to=f<|channel|>"),
         ("", deepseek_format.MARK),
+        (deepseek("<|DSML| calls>"), deepseek('<|DSML| parameter name="a" string="true">')),
         ("", "[TOOL_CALLS]f[ARGS]{}"),
         ("<tool_call>", " "),
         ("<tool_call><function=f>", "<parameter=a>"),

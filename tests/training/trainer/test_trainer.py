@@ -63,6 +63,8 @@ def test_an_episodes_weight_does_not_depend_on_its_segments(step, tiny_model, al
     net, segments, advantages = tiny.model(), [], []
     rows = make_rows(net)
     for number, (row, advantage) in enumerate(zip(rows, ADVANTAGES)):
+        # On the policy: gspo's ratio is each segment's, and so is the mean of the importance weights behind it.
+        row["logprobs"] = np.r_[0, tiny.logprobs(net, row["token_ids"], row["temperature"]).detach()]
         first = np.arange(len(row["loss_mask"])) <= row["loss_mask"].argmax()
         masks = [mask for mask in (row["loss_mask"] & first, row["loss_mask"] & ~first) if mask.any()]
         segments += [row | {"loss_mask": mask, "episode_id": str(number)} for mask in masks]
