@@ -40,9 +40,10 @@ class Inputs:
         return tokens <= self.config.data.max_prompt_tokens and tokens < self.chat.context_length
 
     def notes(self) -> list[str]:
-        """What to tell the user about the chat template."""
-        sets = [self.prompts, *self.eval_sets.values()]
-        return self.episodes.notes(rows_have_tools=any(prompts and prompts.has_tools for prompts in sets))
+        """What to tell the user about the prompts and the chat template."""
+        sets = [prompts for prompts in (self.prompts, *self.eval_sets.values()) if prompts]
+        about_rows = [note for prompts in sets for note in prompts.notes]
+        return about_rows + self.episodes.notes(rows_have_tools=any(prompts.has_tools for prompts in sets))
 
     def worker_setup(self, folder: Folder) -> WorkerSetup:
         """What the generators of the run in `folder` are built from."""

@@ -105,7 +105,12 @@ class RowLayout:
         if system := self._config.system_prompt:
             messages = [{"role": "system", "content": system}, *messages[messages[0]["role"] == "system" :]]
         prompt_id = hashlib.sha256(identity.encode()).hexdigest()[:16]
-        return Prompt(prompt_id, dataset, messages, answer, row, is_text, _schemas(_value(row, self.tools_at)))
+        return Prompt(prompt_id, dataset, messages, answer, row, is_text, self.tools(row) or [])
+
+    def tools(self, row: Row) -> list[Schema] | None:
+        """The schemas of the row's tools, or None if its cell holds something else."""
+        cell = _decoded(_value(row, self.tools_at))
+        return (_schemas(cell) or None) if cell else []
 
     def _messages(self, row: Row) -> tuple[list[Message], bool]:
         """The row's messages, as new objects, and whether it gave plain text."""
@@ -160,10 +165,10 @@ def _message(item: Any) -> Message:
     return _without_nulls(item) | {"content": content}
 
 
-def _schemas(value: Any) -> list[Schema]:
+def _schemas(cell: Any) -> list[Schema]:
     """The tools that a cell describes, as OpenAI's or Anthropic's APIs do. A cell of anything else describes none."""
-    listed, schemas = _decoded(value), []
-    for item in listed if isinstance(listed, list) else [listed]:
+    schemas = []
+    for item in cell if isinstance(cell, list) else [cell]:
         item = _without_nulls(_decoded(item))
         function = item.get("function", item) if isinstance(item, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):

@@ -65,8 +65,12 @@ class Prompts:
         """The columns of all sources. A prompt's row has those of its own file."""
         self.has_answers: bool = config.last_reply == "answer" or any(part.layout.answer_at for part in self._parts)
         """Whether any source has answers."""
-        self.has_tools: bool = any(part.layout.tools_at and self[part.start].tools for part in self._parts)
-        """Whether the first row of any file has tools of its own."""
+        self.has_tools = False
+        """Whether any row has tools of its own."""
+        self.notes: list[str] = []
+        """What to tell the user at the start."""
+        if any(part.layout.tools_at for part in self._parts):
+            self._survey_tools()
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
@@ -96,6 +100,20 @@ class Prompts:
         start, end = self._offsets[index : index + 2]
         number, _, text = os.pread(self._file.fileno(), end - start, start).partition(b" ")
         return self._parts[bisect_right(self._parts, index, key=operator.attrgetter("start")) - 1], number, text
+
+    def _survey_tools(self) -> None:
+        unread, first = 0, 0
+        for index in range(len(self)):
+            part, _, text = self._stored(index)
+            tools = part.layout.tools(json.loads(text))
+            self.has_tools |= bool(tools)
+            if tools is None:
+                unread, first = unread + 1, first if unread else index
+        if unread:
+            self.notes.append(
+                f"In {unread:,} row(s), the column {self._config.tools_column!r} is not a list of tools' schemas, so "
+                f"the model is not shown it. The first is {self.where(first)}."
+            )
 
     def _add(self, source: Source, code: Code, name: str | None, default_name: str) -> None:
         first = len(self)

@@ -113,3 +113,11 @@ def test_a_resume_folds_the_log_once_and_keeps_one_config(plain_run, settings, c
     run = storage.open_run(copy)
     assert run.config == driver.inputs.config.model_dump(mode="json")
     assert (run.step, run.verify(), uncommitted(run)) == (5, [], [])
+
+
+def test_a_run_says_that_it_asks_for_a_tool_call_format_of_its_own(start, tmp_path):
+    tools = [{"name": "f", "parameters": {}}]
+    (path := tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "Go.", "tools": tools}))
+    job = start(f"data.train={path}", "run.steps=1")
+    assert all('{"name": "f"' in prompt for prompt in table(job.wait(show=False).trajectories()).prompt)
+    assert sum("has no tool-call format" in getattr(news, "text", "") for news in job._session.progress.news) == 1

@@ -282,6 +282,12 @@ def test_a_rendered_prompt_is_used_as_it_is(name):
     assert build(chat=model.chat).prompt_tokens(prompt) == len(model.requests[0][0])
 
 
+def test_a_rendered_prompt_gets_the_bos_that_it_lacks():
+    chat, whole = chat_of("llama3"), by_template("llama3", [ASK])
+    lacking = whole.removeprefix("<|begin_of_text|>")
+    assert chat.is_rendered(lacking) and chat.render([ASK | {"content": lacking}], rendered=True) == whole != lacking
+
+
 FUNCTION = {"name": "add", "arguments": {"a": 1, "b": 2}}
 AS_TEXT = FUNCTION | {"arguments": ARGUMENTS}
 

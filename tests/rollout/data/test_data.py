@@ -295,16 +295,17 @@ SCHEMAS = [{"type": "function", "function": function} for function in (ADD, NOW)
 )
 def test_a_column_of_tools_gives_the_prompt_their_schemas(cell, path):
     prompts = load(save([{"prompt": "q", "Tools": cell}, {"prompt": "r", "Tools": None}], path))
-    assert [prompt.tools for prompt in prompts] == [SCHEMAS, []] and prompts.has_tools
+    assert [prompt.tools for prompt in prompts] == [SCHEMAS, []] and prompts.has_tools and not prompts.notes
     hidden = load(path, tools_column="")
     assert (hidden[0].tools, hidden[0].id, hidden.fingerprint) == ([], prompts[0].id, prompts.fingerprint)
     assert load(path, prompt_template="{prompt} {tools}")[0].tools == []
 
 
-@pytest.mark.parametrize("cell", ["hammer", ["saw"], [{"name": "saw", "price": 3}], 7, []])
+@pytest.mark.parametrize("cell", ["hammer", ["saw"], [{"name": "saw", "price": 3}], 7, '[{"name": "cut'])
 def test_a_column_named_tools_may_hold_anything_else(cell):
     prompts = load(save([{"prompt": "q", "tools": cell, "functions": [ADD]}]))
     assert (prompts[0].tools, prompts[0].row["tools"], prompts.has_tools) == ([], cell, False)
+    assert "In 1 row(s)" in prompts.notes[0] and "rows.jsonl, line 1" in prompts.notes[0]
     assert load("rows.jsonl", tools_column="functions")[0].tools == SCHEMAS[:1]
     with pytest.raises(InputError, match="tools_column 'fnctions' is not there"):
         load("rows.jsonl", tools_column="fnctions")
