@@ -30,8 +30,13 @@ class WorkerExtension:
             loaded.update(names := load(weights))
             return names
 
+        tensors = _tensors(files)
+        if self.model_config.hf_config.model_type == "gpt_oss":
+            # In a reload, vLLM would report its sinks and its stacks of experts as loaded, and drop them.
+            load((name, tensor) for name, tensor in _tensors(files) if name.endswith(".sinks"))
+            tensors = _expert_by_expert(tensors)
         with mock.patch.object(model, "load_weights", recording):
-            self.reload_weights(weights_iterator=_tensors(files))
+            self.reload_weights(weights_iterator=tensors)
         if current_platform.is_cpu():
             _pack_again(model)
         wanted = {_plain(name) for name, _ in model.named_parameters()}
@@ -49,6 +54,14 @@ def _tensors(files: list[str]) -> Iterator[tuple[str, torch.Tensor]]:
     for file in sorted(file for file in files if file.endswith(".safetensors")):
         with safe_open(file, "pt") as tensors:
             yield from ((name, tensors.get_tensor(name)) for name in sorted(tensors.keys()))
+
+
+def _expert_by_expert(tensors: Iterator[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, tensor in tensors:
+        if ".experts." in name:
+            yield from ((name.replace(".experts.", f".experts.{n}."), expert) for n, expert in enumerate(tensor))
+        else:
+            yield name, tensor
 
 
 def _pack_again(model: Any) -> None:
