@@ -66,7 +66,8 @@ def read_inputs(
     folder = starting_folder(name, revision)
     template = _read_template(data.chat_template)
     chat = Chat.load(str(folder), template, data.chat_template_args)
-    check_model(name, folder, chat.tokenizer)
+    if not before or before.model != name:
+        check_model(name, folder, chat.tokenizer)
     pins = Pins(
         model=name,
         revision=revision,

@@ -51,11 +51,10 @@ def check_model(name: str, folder: Path, tokenizer: Any) -> None:
     if config.model_type not in known or config.is_encoder_decoder:
         raise InputError(f"model.name: {name} is a {config.model_type}, which is not a causal language model")
     rows = config.get_text_config().vocab_size
-    # Gemma 3's tokenizer has the token of an image even where its model has none.
-    image = getattr(tokenizer, "image_token", None)
-    if beyond := [
-        (number, token) for token, number in tokenizer.get_vocab().items() if number >= rows and token != image
-    ]:
+    # A special token does no harm if nothing writes it. Gemma 3's tokenizer has one for images, even with no tower.
+    written = f"{tokenizer.chat_template} {tokenizer.bos_token} {tokenizer.eos_token}"
+    idle = {n for n, token in tokenizer.added_tokens_decoder.items() if token.special and token.content not in written}
+    if beyond := [(n, token) for token, n in tokenizer.get_vocab().items() if n >= rows and n not in idle]:
         number, token = min(beyond)
         raise InputError(
             f"model.name: the tokenizer of {name} does not fit its model. {token!r} has the id {number}, and the model "

@@ -72,7 +72,8 @@ def whole(lm: CausalLM, targets: Targets) -> Finish:
 
 def _by_model(lm: CausalLM, states: Tensor, temperature: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
     distribution = (lm.logits(states).float() / temperature[:, None]).log_softmax(-1)
-    return distribution.gather(1, ids[:, None])[:, 0], -(distribution.exp() * distribution).sum(-1)
+    # Not a view, of which FSDP would warn.
+    return distribution.gather(1, ids[:, None])[:, 0].clone(), -(distribution.exp() * distribution).sum(-1)
 
 
 class _Head(torch.autograd.Function):

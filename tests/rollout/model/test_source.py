@@ -112,6 +112,16 @@ def test_what_cannot_train_is_refused_before_any_worker_is_asked(changes, words,
         read_inputs(load_config(None, *settings, f"model.name={tmp_path}/model"))
 
 
+def test_a_token_beyond_the_model_is_allowed_only_if_nothing_writes_it(settings, tiny_model, tmp_path):
+    tokenizer, model = tiny.tokenizer(), shutil.copytree(tiny_model, tmp_path / "model")
+    tokenizer.add_special_tokens({"pad_token": "<spare>"})
+    tokenizer.save_pretrained(model)
+    assert read_inputs(load_config(None, *settings, f"model.name={model}")).chat.tokenizer.pad_token_id == 262
+    (model / "chat_template.jinja").write_text(f"<spare>{tiny.CHATML}")
+    with pytest.raises(InputError, match="'<spare>' has the id 262"):
+        read_inputs(load_config(None, *settings, f"model.name={model}"))
+
+
 def test_the_manuals_way_to_dequantise(settings, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tensors = load_file(file := Path(FAMILIES["gpt-oss"].save("quantised"), "model.safetensors"))
