@@ -110,7 +110,8 @@ class RolloutWorker:
                 setup.engine, folder, setup.dtype, setup.lora_rank, threads, gpus, shared, setup.longest
             )
             self.engine = self.build_engine(engine)
-        self._witness = probe.Witness(setup.engine.max_probe_gap)
+        in_bfloat16 = bool(gpus) if setup.dtype == "auto" else setup.dtype == "bfloat16"
+        self._witness = probe.Witness(setup.engine.max_probe_gap, in_bfloat16)
         self._episodes = Episodes(setup.agent, chat, setup.code)
         self._scoring: dict[str, tuple[Batch, asyncio.Future[list[list[PlayedEpisode]]]]] = {}
 

@@ -35,8 +35,9 @@ class Witness:
     missed an update gives its last answer again to the bit, while the trainer's has moved.
     """
 
-    def __init__(self, tolerance: float | None) -> None:
-        self._tolerance = tolerance
+    def __init__(self, tolerance: float | None, in_bfloat16: bool = False) -> None:
+        """The engine may be `in_bfloat16` even if the trainer is not, as when only the engine has a GPU."""
+        self._tolerance, self._in_bfloat16 = tolerance, in_bfloat16
         self._last: tuple[Sequence[float], Sequence[float]] | None = None
         self._missed = 0
 
@@ -46,7 +47,8 @@ class Witness:
         if not all(map(math.isfinite, probe.logprobs)):
             return
         wrong = f"it does not hold the trainer's weights of version {version}"
-        tolerance = self._tolerance or TOLERANCE[probe.dtype]
+        dtype = "bfloat16" if self._in_bfloat16 else probe.dtype
+        tolerance = self._tolerance or TOLERANCE[dtype]
         if not (gap := _gap(probe.logprobs, found)) <= tolerance:
             raise WeightsError(
                 f"{wrong}: their logprobs of one sentence differ by {gap:.3g} a token, and rollout.max_probe_gap is "
@@ -56,7 +58,7 @@ class Witness:
             self._missed = 0
         elif _gap(probe.logprobs, last[0]) > MOVED:
             self._missed += 1
-        if self._missed > PATIENCE[probe.dtype]:
+        if self._missed > PATIENCE[dtype]:
             raise WeightsError(
                 f"{wrong}: its logprobs have stayed the same through {self._missed} update(s) that moved the "
                 "trainer's. Try the other rollout.engine"

@@ -53,7 +53,7 @@ def try_trees(lm: CausalLM) -> Trees:
         return Trees("its layers do not say what their sliding window is")
     errors = (states[forest.paths[1][2:]] - expected).norm(dim=-1) / expected.norm(dim=-1)
     # The median, since rounding can send a token to another expert.
-    if not errors.median() < _TOLERANCE[states.dtype]:
+    if not errors.median() < _TOLERANCE[lm.module.get_input_embeddings().weight.dtype]:
         return Trees("a tree does not give the hidden states of its rows")
     return Trees(None, frozenset(scores.window for scores in asked))
 

@@ -48,6 +48,7 @@ class Rank:
         self._interrupted = threading.Event()
         self._store: Any = None
         self._reference: Policy | None = None
+        self._packing: str | None = None
         self._staged: dict[str, export.Staged] = {}
 
     def listen(self) -> tuple[str, int]:

@@ -42,3 +42,10 @@ def test_what_passes(dtype, pairs, tolerance):
 def test_what_stops_a_run(dtype, pairs, words):
     with pytest.raises(WeightsError, match=words):
         follow(dtype, pairs)
+
+
+def test_an_engine_in_bfloat16_may_round_more_than_a_trainer_in_float32():
+    told = Probe(token_ids=[2, 3], logprobs=[-1], dtype="float32")
+    Witness(None, in_bfloat16=True).check(0, told, [-1.1])
+    with pytest.raises(WeightsError):
+        Witness(None).check(0, told, [-1.1])
