@@ -5,7 +5,6 @@ import importlib.util
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import pyarrow as pa
 
@@ -167,14 +166,15 @@ class RolloutWorker:
 
     async def update(self, version: int, folder: Folder, paths: Sequence[str]) -> None:
         """Give the engine the weights at `paths` in the run. If they come with a probe, see that it holds them."""
-        copies = folder.local(paths)
+        probes = [path for path in paths if path.endswith(f"/{probe.FILE}")]
+        told = await asyncio.to_thread(probe.read, folder, probes[0]) if probes else None
+        copies = folder.local([path for path in paths if path not in probes])
         files = await asyncio.to_thread(copies.__enter__)
         try:
-            weights = [file for file in files if Path(file).name != probe.FILE]
-            if asked := [probe.Probe.model_validate_json(Path(f).read_bytes()) for f in files if f not in weights]:
-                self._witness.check(version, asked[0], await self.engine.update(version, weights, asked[0].token_ids))
+            if told:
+                self._witness.check(version, told, await self.engine.update(version, files, told.token_ids))
             else:
-                await self.engine.update(version, weights)
+                await self.engine.update(version, files)
         finally:
             copies.__exit__(None, None, None)
 

@@ -6,13 +6,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 
-def files_below(folder: str) -> list[str]:
-    def pass_over_strays(error: OSError) -> None:
-        if not isinstance(error, FileNotFoundError | NotADirectoryError | PermissionError):
-            raise error
-
-    found = os.walk(folder.rstrip("/") or "/", onerror=pass_over_strays)
-    return sorted(f"{parent}/{name}" for parent, _, names in found for name in names)
+def entries(folder: str) -> tuple[list[str], list[str]]:
+    """The paths of the files in `folder`, and of its folders that are not links."""
+    files, folders = list[str](), list[str]()
+    with suppress(FileNotFoundError, NotADirectoryError, PermissionError), os.scandir(folder or "/") as listing:
+        for entry in listing:
+            if entry.is_dir(follow_symlinks=False):
+                folders.append(entry.path)
+            elif not (entry.is_symlink() and os.path.isdir(entry)):
+                files.append(entry.path)
+    return files, folders
 
 
 @contextmanager

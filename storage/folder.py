@@ -97,10 +97,19 @@ class Folder:
 
     def walk(self, path: str) -> list[str]:
         """Every file below `path`. That may itself be a link, but no link to a folder is followed from there."""
-        found = self.retrying(disk.files_below if self.is_local else self.fs.find, self.at(path))
+        found = self._files_below(self.at(path)) if self.is_local else self.retrying(self.fs.find, self.at(path))
         # Some object stores keep an emptied folder, and list it as if it were a file.
         paths = (name[len(self.root) + 1 :] for name in found)
         return [name for name in paths if name != path and not name.endswith("/")]
+
+    def _files_below(self, top: str) -> list[str]:
+        """Each folder is tried again by itself. A walk of thousands would never get through in one go."""
+        found, waiting = [], [top.rstrip("/")]
+        while waiting:
+            files, folders = self.retrying(disk.entries, waiting.pop())
+            found += files
+            waiting += folders
+        return sorted(found)
 
     def is_link(self, path: str) -> bool:
         return self.is_local and os.path.islink(self.at(path))

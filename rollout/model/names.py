@@ -58,16 +58,13 @@ class Names:
                 raise InputError(f"model.name: {min(lacking)} would have no place in an export of {folder}")
             same = {id(tensor): name for name, tensor in stored.items()}
             only_renamed = same.keys() == set(map(id, own.values()))
-            self.parts.append(
-                Part([*own], [same[id(t)] for t in own.values()] if only_renamed else [*stored], only_renamed)
-            )
+            names = [same[id(tensor)] for tensor in own.values()] if only_renamed else list(stored)
+            self.parts.append(Part(list(own), names, only_renamed))
 
     def to_stored(self, part: Part, own: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return (
-            dict(zip(part.stored, map(own.__getitem__, part.own), strict=True))
-            if part.only_renamed
-            else self._convert(own)
-        )
+        if part.only_renamed:
+            return dict(zip(part.stored, map(own.__getitem__, part.own), strict=True))
+        return self._convert(own)
 
     def to_own(self, part: Part, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
         if part.only_renamed:

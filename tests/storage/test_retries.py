@@ -1,6 +1,7 @@
 """A disk that fails now and then. tests/training/test_object_storage.py does the same to a bucket."""
 
 import errno
+import itertools
 import os
 import subprocess
 import sys
@@ -55,6 +56,20 @@ def test_what_is_permanent_fails_at_once_and_the_rest_after_ever_longer_pauses(t
         Folder(tmp_path).create("file", b"data")
     assert list(tmp_path.iterdir()) == []
     assert pauses == (pytest.approx(list(retries.PAUSES), rel=0.5) if code == errno.EIO else [])
+
+
+def test_a_walk_of_many_folders_gets_through_a_disk_that_fails_every_tenth_listing(tmp_path, monkeypatch, pauses):
+    paths, calls = sorted(f"steps/{n}/file" for n in range(50)), itertools.count(1)
+    Folder(tmp_path).fill(dict.fromkeys(paths, b""))
+
+    def scandir(path, real=os.scandir):
+        if next(calls) % 10 == 0:
+            raise OSError(errno.ESTALE, "stale file handle")
+        return real(path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", scandir)
+        assert (Folder(tmp_path).walk(""), len(pauses)) == (paths, 5)
 
 
 def test_a_rename_that_reports_an_error_and_happened_counts(tmp_path, monkeypatch, pauses):

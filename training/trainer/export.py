@@ -35,7 +35,7 @@ def write_probe(policy: Policy, folder: Folder, path: str, token_ids: list[int])
     if dist.get_rank():
         return {}
     staged = folder.stage(target := f"{path}/{probe.FILE}")
-    staged.write_text(found.model_dump_json())
+    folder.retrying(staged.write_text, found.model_dump_json())
     return {target: staged}
 
 
