@@ -5,7 +5,9 @@ transformers renames weights as it loads them, and fuses a layer's experts into 
 
 import re
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -37,7 +39,8 @@ class Names:
         """The file of each tensor in the folder."""
         conversions, self._prefix = model._weight_conversions or [], f"{model.base_model_prefix}."
         self._saving = SimpleNamespace(config=model.config, _weight_conversions=conversions)
-        reverse = [conversion.reverse_transform() for conversion in reversed(conversions)]
+        # transformers has a function only for saving, which undoes each conversion. Undoing these does them.
+        reverse = [SimpleNamespace(reverse_transform=partial(deepcopy, each)) for each in reversed(conversions)]
         self._loading = SimpleNamespace(config=model.config, _weight_conversions=reverse)
         self.parts: list[Part] = []
         self.tied: dict[str, str] = {}
