@@ -132,7 +132,7 @@ def cases():
             yield name, *setting
 
 
-@pytest.mark.parametrize(("name", "lora_rank", "dtype", "ranks"), cases())
+@pytest.mark.parametrize(("name", "lora_rank", "dtype", "ranks"), list(cases()))
 def test_a_family_trains_publishes_and_exports(name, lora_rank, dtype, ranks, source, trained):
     family, folder = FAMILIES[name], source(name)
     start = family.open(folder)

@@ -52,7 +52,7 @@ def test_fine_tuning_on_a_query_makes_those_rows_likelier(train, plain_run):
 
 
 def test_bad_sources_and_queries_are_refused(start, plain_run, tmp_path):
-    other = tiny.save(tmp_path / "model")
+    other = tiny.save(tmp_path / "model", vocab_size=263)
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(["novel"])
     tokenizer.save_pretrained(other)
