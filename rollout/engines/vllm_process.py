@@ -109,7 +109,7 @@ class Server:
 
     async def update(self, version: int, files: list[str], probe: list[int]) -> list[float]:
         adapter = next((Path(file) for file in files if Path(file).name == ADAPTER), None)
-        async with self._turn():
+        async with self._turn(replacing=bool(files) and not adapter):
             self._half_updated = True
             if self._asleep:
                 await self.llm.wake_up()
@@ -152,9 +152,10 @@ class Server:
         return [logprobs[token].logprob for logprobs, token in zip(found[1:], ids[1:], strict=True)]
 
     @asynccontextmanager
-    async def _turn(self) -> AsyncIterator[None]:
+    async def _turn(self, replacing: bool = False) -> AsyncIterator[None]:
+        """After a failed update, the only turn is for `replacing` every weight."""
         async with self._lock:
-            if self._half_updated:
+            if self._half_updated and not replacing:
                 raise RuntimeError("an update failed part way, so the engine's weights are unknown")
             yield
 
