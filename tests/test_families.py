@@ -17,6 +17,7 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.overrides import TorchFunctionMode
 
 from dataflow.cluster import Cluster
 from dataflow.group import Each, WorkerGroup
@@ -106,9 +107,27 @@ def gradient(net, parameters, rows):
     return torch.cat([parameter.grad.float().flatten() for parameter in parameters.values()])
 
 
-def gap(net, token_ids, logprobs):
-    with torch.no_grad():
-        return (tiny.logprobs(net, token_ids)[-len(logprobs) :] - torch.tensor(logprobs)).abs().mean().item()
+class Ties(TorchFunctionMode):
+    """Marks the tokens for which a router's last choice and its runner-up are within bfloat16's rounding."""
+
+    def __init__(self, tokens):
+        self.found = torch.zeros(tokens, dtype=torch.bool)
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function is torch.topk and (chosen := result.values.shape[-1]) < args[0].shape[-1]:
+            scores = args[0].view(len(self.found), -1).sort(descending=True).values
+            self.found |= scores[:, chosen - 1] - scores[:, chosen] < 2**-6 * (scores[:, 0] - scores[:, -1])
+        return result
+
+
+def gap(net, token_ids, logprobs, dtype):
+    """At a tie, bfloat16 may rightly take the other expert, so `net` has no one value to compare with."""
+    with torch.no_grad(), Ties(len(token_ids)) as ties:
+        errors = (tiny.logprobs(net, token_ids)[-len(logprobs) :] - torch.tensor(logprobs)).abs()
+    tied = ties.found[-len(logprobs) - 1 : -1] & (dtype == "bfloat16")
+    assert tied.float().mean() <= 0.5
+    return errors[~tied].mean().item()
 
 
 def assert_follows(engine, found, before, after, dtype):
@@ -121,7 +140,7 @@ def assert_follows(engine, found, before, after, dtype):
     scored, completions = asyncio.run(sample())
     probe.Witness(ROUNDING[dtype]).check(1, found.probe, scored)
     for prompt, completion in zip(PROMPTS[2:], completions):
-        gaps = [gap(net, prompt + completion.token_ids, completion.logprobs) for net in (after, before)]
+        gaps = [gap(net, prompt + completion.token_ids, completion.logprobs, dtype) for net in (after, before)]
         assert gaps[0] < ROUNDING[dtype] < gaps[1] / 3, gaps
 
 
@@ -150,10 +169,10 @@ def test_a_family_trains_publishes_and_exports(name, lora_rank, dtype, ranks, so
 
     assert_stands_in_for(found.export, Path(folder), lora_rank)
     export = family.open(found.export)
-    assert gap(export, PROBE, found.probe.logprobs) < ROUNDING[dtype]
+    assert gap(export, PROBE, found.probe.logprobs, dtype) < ROUNDING[dtype]
     if lora_rank:
         adapted = peft.PeftModel.from_pretrained(family.open(folder), found.export / "adapter")
-        assert gap(adapted, PROBE, found.probe.logprobs) < ROUNDING[dtype]
+        assert gap(adapted, PROBE, found.probe.logprobs, dtype) < ROUNDING[dtype]
     assert_follows(build("builtin", folder, lora_rank, dtype), found, start, export, dtype)
 
 
@@ -184,7 +203,7 @@ def test_vllm_opens_an_export_and_follows_updates(name, source, trained):
     with on_vllm(whole.export, 0 if alone else 8, dtype) as engine:
         probe.Witness(ROUNDING[dtype]).check(0, whole.probe, asyncio.run(engine.update(0, [], PROBE)))
         scored = asyncio.run(engine.update(0, [f"{folder}/model.safetensors"], PROBE))
-        assert gap(start, PROBE, scored) < ROUNDING[dtype]
+        assert gap(start, PROBE, scored, dtype) < ROUNDING[dtype]
         for found in [whole] if alone else [adapter, whole]:
             assert_follows(engine, found, start, family.open(found.export), dtype)
     if alone:
