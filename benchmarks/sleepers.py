@@ -56,7 +56,7 @@ class _Engine:
 
 class SleepingRank:
     def __init__(self, *_: Any, **__: Any) -> None:
-        pass
+        self.publisher = self
 
     def listen(self) -> tuple[str, int]:
         return "", 0

@@ -33,7 +33,7 @@ def durable(path: Path, data: bytes) -> Iterator[Path]:
             path.unlink()
 
 
-def write_at(path: Path, start: int, data: bytes) -> None:
+def write_at(path: Path, start: int, data: bytes | memoryview) -> None:
     with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as stream:
         stream.seek(start)
         stream.write(data)

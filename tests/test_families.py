@@ -77,7 +77,7 @@ def trained(cluster, source, tmp_path_factory):
             for step in range(1, 2 + bool(lora_rank)):
                 plan = write_plan(folder, rows, ADVANTAGES, ["train.lr=2e-2"], step)
                 group.train(folder, plan, execution, TensorsConfig(enabled=False)).result()
-            paths = group.publish(folder, "scratch", PROBE, True).result()[0]
+            paths = group.publisher.publish(folder, "scratch", PROBE, True).result()[0]
             group.save(folder, "model", "export").result()
             group.seal(folder, "export").result()
             (weights, gradients), logprobs = group[0].recorded().result()[-1], group[0].logprobs_seen().result()

@@ -156,7 +156,7 @@ class Driver:
             plans=self._plans,
             trainer=trainer,
             pools=pools,
-            weight_sync=WeightSync(trainer, generators, writer.folder, progress, tasks) if generators else None,
+            weight_sync=WeightSync(inputs, cluster, trainer, generators, tasks) if generators else None,
             checkpointer=Checkpointer(inputs, trainer, writer, tasks),
             evaluator=Evaluator(inputs, writer.history, evaluating, progress) if self._evaluates else None,
             progress=progress,

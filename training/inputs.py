@@ -39,6 +39,10 @@ class Inputs:
             raise InputError(f"{prompts.where(index)}: {error}") from None
         return tokens <= self.config.data.max_prompt_tokens and tokens < self.chat.context_length
 
+    @property
+    def longest_row(self) -> int:
+        return self.config.longest_row(self.chat.context_length)
+
     def notes(self) -> list[str]:
         """What to tell the user about the prompts and the chat template."""
         sets = [prompts for prompts in (self.prompts, *self.eval_sets.values()) if prompts]

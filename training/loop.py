@@ -118,7 +118,7 @@ class Loop:
             self.trainer.record_incident(f"the gradient was not finite, so {skipped} update(s) were skipped")
 
         changed = any(result.applied)
-        measured = self.progress.lap() | result.metrics
+        measured = self.progress.lap() | result.metrics | (self.weight_sync.metrics() if self.weight_sync else {})
         idle_seconds = self.weight_sync.generators.idle_seconds() if self.weight_sync else None
         metrics = step_metrics(plan.metrics, measured, changed, idle_seconds)
         files = [*result.files, tables.write_metrics(self.writer.folder, "metrics", step, metrics)]

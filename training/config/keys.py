@@ -311,6 +311,11 @@ class Config(Section):
             counts |= {GENERATOR: 1, EVALUATOR: 0}
         return Needs(counts, rollout.tensor_parallel, overlap=False)
 
+    def longest_row(self, context: int) -> int:
+        """How many tokens a prompt and its replies may have. Only `context` limits what tools add to that."""
+        turns = 1 if self.rollout.single_turn else self.rollout.max_turns
+        return min(context, self.data.max_prompt_tokens + turns * self.rollout.max_new_tokens)
+
     @property
     def replayed_per_step(self) -> int:
         """A fraction between 0 and 1 keeps at least one fresh group and, where there is room, one replayed."""

@@ -29,6 +29,7 @@ from training.trainer import export, probes
 from training.trainer.messages import PolicySetup, Result
 from training.trainer.optimiser import INDEX, Optimiser, shard_name
 from training.trainer.policy import Policy
+from training.trainer.publishing import Publisher
 from training.trainer.step import Step
 
 
@@ -83,7 +84,8 @@ class Rank:
         with LOADING:
             self._policy = Policy(self._folder, self._setup, self._mesh, self._device)
         self._optimiser = Optimiser(self._policy.trainable, self._device)
-        self.module = self._policy.module
+        self.module, self.publisher = self._policy.module, Publisher(self._policy)
+        self._stack.callback(self.publisher.close)
         probes.check_names(self.module, watched)
         return self._policy.trees.why_not
 
@@ -109,15 +111,6 @@ class Rank:
     def roll_forward(self, folder: Folder, file: File, execution: Execution, applied: list[bool]) -> None:
         """Take a step again, as its outcome says it was taken."""
         self._begin(folder, file, execution)[0].run(self._optimiser, self._starting_model, only=applied)
-
-    def publish(self, folder: Folder, path: str, probe: list[int], with_weights: bool) -> list[str]:
-        """Write the weights for the generators. They are scratch, so they are not made durable."""
-        staged = export.write_probe(self._policy, folder, path, probe)
-        if with_weights:
-            staged |= export.write_for_generators(self._policy, folder, path)
-        for target, local in staged.items():
-            folder.share(local, target)
-        return list(staged)
 
     def save(self, folder: Folder, what: Literal["checkpoint", "model"], path: str) -> None:
         """Write the state as it is now. Training may go on while `seal` makes it durable."""

@@ -9,11 +9,10 @@ from urllib.parse import urlsplit
 from dataflow.errors import WorkerError, WorkerLostError
 from dataflow.group import Each, WorkerGroup
 from dataflow.placement import TRAINER, Worker, trainer_order
-from rollout.engines import probe
 from storage.events import Execution, Planned, Saved
 from storage.folder import File, unique
 from storage.plan import Plan
-from storage.writer import SCRATCH, Writer
+from storage.writer import Writer
 from training.algorithms.presets import Objective
 from training.inputs import Inputs
 from training.trainer.messages import MICRO_BATCH_TOKENS, PolicySetup, Result
@@ -51,7 +50,6 @@ class Trainer:
             shares_device=cluster.layout.shared,
             chat_template=inputs.chat_template,
         )
-        self._probe = inputs.chat.tokenizer.encode(probe.TEXT)[: probe.TOKENS]
         self._packing: Literal["trees", "rows"] = "trees"
         self._workers = cluster.layout.roles[TRAINER]
         self._wanted = len(self._workers)
@@ -70,7 +68,7 @@ class Trainer:
 
     async def start(self) -> None:
         """Load the starting model. This needs no run directory."""
-        await self._with_recovery(lambda group: asyncio.sleep(0))
+        await self.with_recovery(lambda group: asyncio.sleep(0))
 
     async def catch_up(self, writer: Writer) -> None:
         """Reach the last step that the log has an outcome for."""
@@ -105,17 +103,10 @@ class Trainer:
             self._memory.fitted()
             return result, execution
 
-        return await self._with_recovery(work)
+        return await self.with_recovery(work)
 
-    async def publish(self, step: int) -> list[str]:
-        """Write the weights and their probe for the generators, and return the paths. They have those of step 0."""
-
-        async def work(group: WorkerGroup) -> list[str]:
-            path = self._cluster.folder.sign(f"{SCRATCH}/{step}-{unique()}")
-            call = group.publish(self._cluster.folder, path, self._probe, step > 0)
-            return (await self._cluster.call(group, call))[0]
-
-        return await self._with_recovery(work)
+    async def sleep(self) -> None:
+        """Give the GPUs that the ranks share with generators over to them, until the next call that needs them."""
 
     async def save(self, what: Literal["checkpoint", "model"], step: int) -> Saved:
         """Write the present state, durably. It is not yet committed."""
@@ -123,7 +114,7 @@ class Trainer:
         async def work(group: WorkerGroup) -> Saved:
             return await self._seal(group, what, step, await self._write(group, what, step))
 
-        return await self._with_recovery(work)
+        return await self.with_recovery(work)
 
     async def begin_checkpoint(self, step: int) -> Callable[[], Awaitable[Saved | None]]:
         """Write a checkpoint, and return what makes it durable while training goes on. A lost rank loses it."""
@@ -131,7 +122,7 @@ class Trainer:
         async def work(group: WorkerGroup) -> tuple[WorkerGroup, str]:
             return group, await self._write(group, "checkpoint", step)
 
-        group, path = await self._with_recovery(work)
+        group, path = await self.with_recovery(work)
 
         async def finish() -> Saved | None:
             try:
@@ -162,7 +153,7 @@ class Trainer:
             ranks=len(self._workers), threads=execution.threads, micro_batch_tokens=tokens, packing=packing
         )
 
-    async def _with_recovery(self, work: Callable[[WorkerGroup], Awaitable[T]]) -> T:
+    async def with_recovery(self, work: Callable[[WorkerGroup], Awaitable[T]]) -> T:
         """Do `work` on ranks that are current. After each failure that the policy allows, form them and try again."""
         failed_at, losses = None, 0
         while True:

@@ -3,9 +3,12 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from storage.folder import Folder
+from dataflow.group import WorkerGroup
+from rollout.engines import probe
+from storage.folder import unique
 from storage.writer import SCRATCH
-from training.monitoring.progress import Progress
+from training.inputs import Inputs
+from training.workers.cluster import RunCluster
 from training.workers.generators import GeneratorPool
 from training.workers.trainer import Trainer
 
@@ -18,10 +21,11 @@ class WeightSync:
     """
 
     def __init__(
-        self, trainer: Trainer, generators: GeneratorPool, folder: Folder, progress: Progress, tasks: asyncio.TaskGroup
+        self, inputs: Inputs, cluster: RunCluster, trainer: Trainer, generators: GeneratorPool, tasks: asyncio.TaskGroup
     ) -> None:
-        self.generators = generators
-        self._trainer, self._folder, self._progress, self._tasks = trainer, folder, progress, tasks
+        self.generators, self._cluster = generators, cluster
+        self._trainer, self._folder, self._progress, self._tasks = trainer, cluster.folder, cluster.progress, tasks
+        self._probe = inputs.chat.tokenizer.encode(probe.TEXT)[: probe.TOKENS]
         self._loading: asyncio.Task[None] | None = None
 
     async def sync(self, version: int, changed: bool) -> None:
@@ -55,7 +59,18 @@ class WeightSync:
             await self._loading
 
     async def _publish(self, version: int, changed: bool) -> list[str]:
-        return await self._trainer.publish(version) if changed or not version else []
+        async def work(group: WorkerGroup) -> list[str]:
+            path = self._folder.sign(f"{SCRATCH}/{version}-{unique()}")
+            call = group.publisher.publish(self._folder, path, self._probe, version > 0)
+            return (await self._cluster.call(group, call))[0]
+
+        paths = await self._trainer.with_recovery(work) if changed or not version else []
+        await self._trainer.sleep()
+        return paths
+
+    def metrics(self) -> dict[str, float]:
+        """Numbers for the step whose outcome is about to be committed."""
+        return {}
 
     async def _load(self, version: int, paths: list[str]) -> None:
         self._folder.remove(await self.generators.load_weights(version, paths))
