@@ -41,7 +41,7 @@ def write_probe(policy: Policy, folder: Folder, path: str, token_ids: list[int])
 
 def write_for_generators(policy: Policy, folder: Folder, path: str) -> Staged:
     if policy.lora:
-        return _write_adapter(policy, folder, path)
+        return write_adapter(policy, folder, path)
     return _write_shards(_trained(policy, policy.dtype), folder, path)
 
 
@@ -51,7 +51,7 @@ def write_model(policy: Policy, folder: Folder, path: str) -> Staged:
         itertools.chain(_trained(policy, torch.float32, tied=True), _untrained(policy)), folder, path
     )
     if policy.lora:
-        staged |= _write_adapter(policy, folder, f"{path}/adapter")
+        staged |= write_adapter(policy, folder, f"{path}/adapter")
     if dist.get_rank() == 0:
         with tempfile.TemporaryDirectory() as scratch:
             for file in companions(Path(policy.folder)):
@@ -136,7 +136,7 @@ def _write_shards(tensors: Iterator[tuple[str, Tensor]], folder: Folder, path: s
     return staged
 
 
-def _write_adapter(policy: Policy, folder: Folder, path: str) -> Staged:
+def write_adapter(policy: Policy, folder: Folder, path: str) -> Staged:
     named = {policy.names.adapter_name(name): _whole(policy, name) for name in policy.trainable}
     if dist.get_rank() or policy.lora is None:
         return {}
