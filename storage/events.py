@@ -161,6 +161,10 @@ class Execution(Stored):
     packing: Literal["trees", "rows"] | None = None
     """Prefix trees or padded rows. None is the rule of the first release: trees for a few families, and for the rest
     rows with all their logits at once."""
+    balanced: bool = False
+    """Whether micro-batches were dealt to the ranks by their cost. The first release dealt them by their tokens."""
+    replicas: int = 1
+    """How many copies of the model the ranks held between them."""
 
 
 class Trained(Entry):

@@ -20,7 +20,7 @@ class Forest:
 
     @classmethod
     def of(cls, sequences: Sequence[np.ndarray]) -> "Forest":
-        order, shared = _sorted(sequences)
+        order, shared = by_prefix(sequences)
         size = sum(map(len, sequences)) - sum(shared)
         tokens, depth, end = np.empty((3, size), dtype=np.int64)
         paths = [tokens[:0]] * len(sequences)
@@ -40,36 +40,40 @@ class Forest:
         return Forest(np.pad(self.tokens, extra), np.pad(self.depth, extra), end, self.paths)
 
 
-def pack(sequences: Sequence[np.ndarray], budget: int, multiple: int = 1, share: bool = True) -> list[list[int]]:
-    """Cut `sequences` into the fewest packs of at most `budget` nodes, as even as can be. A longer one goes alone.
+def pack(sequences: Sequence[np.ndarray], budget: int) -> list[list[int]]:
+    """The indexes of `sequences` in packs that share their prefixes. See `cut`."""
+    order, shared = by_prefix(sequences)
+    return [order[run.start : run.stop] for run in cut([len(sequences[index]) for index in order], shared, budget)]
 
-    The number of packs is a multiple of `multiple`, so some may be empty. Without `share`, a pack is padded rows.
+
+def cut(lengths: Sequence[int], shared: Sequence[int] | None, budget: int, multiple: int = 1) -> list[range]:
+    """Cut sequences into the fewest runs of at most `budget` nodes, as even as can be. A longer one goes alone.
+
+    Each has `shared` tokens in common with the one before. With None, `lengths` rise and a run is padded rows.
+    The number of runs is a multiple of `multiple`, so some may be empty.
     """
-    lengths = [len(sequence) for sequence in sequences]
-    order, shared = _sorted(sequences) if share else (sorted(range(len(lengths)), key=lengths.__getitem__), [])
 
-    def cut(limit: int) -> list[list[int]]:
-        packs: list[list[int]] = []
+    def within(limit: int) -> list[range]:
+        starts: list[int] = []
         size = 0
-        for place, index in enumerate(order):
-            if packs:
-                size = size + lengths[index] - shared[place] if share else lengths[index] * (len(packs[-1]) + 1)
-            if not packs or size > limit:
-                packs.append([])
-                size = lengths[index]
-            packs[-1].append(index)
-        return packs
+        for place, length in enumerate(lengths):
+            if starts:
+                size = length * (place - starts[-1] + 1) if shared is None else size + length - shared[place]
+            if not starts or size > limit:
+                starts.append(place)
+                size = length
+        return [range(start, stop) for start, stop in pairwise([*starts, len(lengths)])]
 
-    count = -(-len(cut(budget)) // multiple) * multiple
+    count = -(-len(within(budget)) // multiple) * multiple
     low, high = 1, budget
     while low < high:
         middle = (low + high) // 2
-        low, high = (low, middle) if len(cut(middle)) <= count else (middle + 1, high)
-    packs = cut(high)
-    return packs + [[] for _ in range(count - len(packs))]
+        low, high = (low, middle) if len(within(middle)) <= count else (middle + 1, high)
+    runs = within(high)
+    return runs + [range(0)] * (count - len(runs))
 
 
-def _sorted(sequences: Sequence[np.ndarray]) -> tuple[list[int], list[int]]:
+def by_prefix(sequences: Sequence[np.ndarray]) -> tuple[list[int], list[int]]:
     """An order in which common prefixes are adjacent, and how much each sequence shares with the one before."""
     order = sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">i4").tobytes())
     shared = [0] * bool(order)

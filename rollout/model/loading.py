@@ -1,12 +1,17 @@
 """Hugging Face models on this worker's device."""
 
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.utils import logging
 
 from storage.errors import InputError
+from storage.models import weight_files
 
 
 def device_for(gpus: tuple[str, ...]) -> torch.device:
@@ -25,6 +30,43 @@ def compute_dtype(name: str, device: torch.device) -> torch.dtype:
 
 def load_model(folder: str, dtype: torch.dtype | str, auto: Any = AutoModelForCausalLM) -> Any:
     """The model in `folder`, on the CPU, with dropout off. In its stored dtype it is only mapped, not read."""
+    return _load(folder, auto, lambda auto, _, options: auto.from_pretrained(folder, dtype=dtype, **options))
+
+
+def load_hollow(folder: str) -> Any:
+    """The model in `folder` with no value read: each parameter, and each buffer that is stored, is one zero, repeated.
+
+    transformers is given tensors without values. So it renames, fuses, casts and ties them as it would real ones.
+    """
+
+    def load(auto: Any, config: Any, options: dict[str, Any]) -> Any:
+        cls, text = auto._model_mapping[type(config)], config.get_text_config()
+        stored: dict[str, Tensor] = {}
+        for file in weight_files(Path(folder)):
+            for name, mapped in load_file(file).items():
+                # An embedding and a head that are both stored are tied only if their values are equal.
+                may_be_tied = mapped.ndim == 2 and len(mapped) == text.vocab_size
+                stored[name] = mapped if may_be_tied else mapped.to("meta").as_subclass(_Unread)
+        config = text if cls.config_class is type(text) else config
+        return cls.from_pretrained(None, config=config, state_dict=stored, dtype="auto", use_kernels=False, **options)
+
+    model, zeros = _load(folder, AutoModelForCausalLM, load), dict[int, Tensor]()
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        zero = torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
+        zero = nn.Parameter(zero, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else zero
+        owner, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(owner), attribute, zeros.setdefault(id(tensor), zero))
+    return model
+
+
+class _Unread(Tensor):
+    """Stays on the meta device, wherever it is sent."""
+
+    def to(self, device: Any = None, dtype: Any = None, **_: Any) -> Tensor:  # type: ignore[override]
+        return super().to(dtype=device if isinstance(device, torch.dtype) else dtype)
+
+
+def _load(folder: str, auto: Any, load: Callable[[Any, Any, dict[str, Any]], Any]) -> Any:
     logging.disable_progress_bar()
     try:
         if type(config := AutoConfig.from_pretrained(folder)) not in auto._model_mapping:
@@ -32,7 +74,7 @@ def load_model(folder: str, dtype: torch.dtype | str, auto: Any = AutoModelForCa
         # Some versions of transformers would choose SDPA, which leaves Gemma 2's cap out without a word.
         capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
         options = {"attn_implementation": "eager"} if capped else {}
-        model, report = auto.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
+        model, report = load(auto, config, options | {"output_loading_info": True})
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:

@@ -4,14 +4,16 @@ transformers renames weights as it loads them, and fuses a layer's experts into 
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
+from contextlib import ExitStack
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from safetensors import safe_open
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
@@ -19,6 +21,8 @@ from transformers.core_model_loading import revert_weight_conversion
 from rollout.model.loading import towers
 from storage.errors import InputError
 from storage.models import weight_files
+
+_EXPERT = re.compile(r"\.experts\.(\d+)\.")
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,8 @@ class Part:
     stored: list[str]
     only_renamed: bool
     """If so, the two lists are in the same order."""
+    like: dict[str, Tensor]
+    """The shape and type of each of `own`, as it was loaded."""
 
 
 class Names:
@@ -62,7 +68,7 @@ class Names:
             same = {id(tensor): name for name, tensor in stored.items()}
             only_renamed = same.keys() == set(map(id, own.values()))
             names = [same[id(tensor)] for tensor in own.values()] if only_renamed else list(stored)
-            self.parts.append(Part(list(own), names, only_renamed))
+            self.parts.append(Part(list(own), names, only_renamed, own))
 
     def to_stored(self, part: Part, own: Mapping[str, Tensor]) -> dict[str, Tensor]:
         if part.only_renamed:
@@ -73,6 +79,33 @@ class Names:
         if part.only_renamed:
             return dict(zip(part.own, map(stored.__getitem__, part.stored), strict=True))
         return revert_weight_conversion(self._loading, dict(stored))
+
+    def read(self, part: Part, share: Callable[[int], range] = range, whole: Container[str] = ()) -> dict[str, Tensor]:
+        """A part's starting values by their own names: the rows `share(n)` of n, unless a tensor is wanted `whole`."""
+        numbers = {name: int(found[1]) for name in part.stored if (found := _EXPERT.search(name))}
+        stacks = [name for name in part.own if ".experts." in name and not _EXPERT.search(name) and name not in whole]
+        count = len(set(numbers.values()))
+        # A row of a stack is one expert, so the others need be neither read nor fused.
+        by_expert = bool(stacks) and all(len(part.like[name]) == count for name in stacks)
+        wanted = [name for name in part.stored if not by_expert or name not in numbers or numbers[name] in share(count)]
+        own, values = self.to_own(part, self.stored(wanted)), {}
+        for name, like in part.like.items():
+            if by_expert and name in stacks:
+                tensor = own[name] if share(count) else torch.empty(0, *like.shape[1:])
+            elif name in whole or not like.ndim:
+                tensor = own[name]
+            else:
+                rows = share(len(like))
+                tensor = own[name][rows.start : rows.stop]
+            values[name] = tensor.to(like.dtype)
+        return values
+
+    def stored(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """Tensors of the folder, which are mapped and not read. One that is tied may be there under its other name."""
+        other = {first: second for second, first in self.tied.items() if first not in self.source}
+        with ExitStack() as stack:
+            opened = cache(lambda file: stack.enter_context(safe_open(file, "pt")))
+            return {name: opened(self.source[kept := other.get(name, name)]).get_tensor(kept) for name in names}
 
     def adapter_name(self, name: str) -> str:
         """peft names a layer by its path in the checkpoint's own class, of which we may have loaded only a half."""

@@ -1,6 +1,5 @@
 """A LoRA adapter on a model's linear layers."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -35,12 +34,21 @@ def add_adapter(module: Any, setup: PolicySetup) -> Any:
     return module.eval().peft_config["default"]
 
 
-def merged(name: str, whole: Callable[[str], Tensor], config: Any) -> Tensor:
-    """The tensor `name` of an adapted layer, as it would be with no adapter beside it."""
-    layer, _, kind = name.rpartition(".")
-    tensor = whole(f"{layer}.base_layer.{kind}")
-    if kind != "weight":
-        return tensor
-    down, up = (whole(f"{layer}.lora_{side}.default.weight") for side in "AB")
+def is_adapter(name: str) -> bool:
+    return "lora_A." in name or "lora_B." in name
+
+
+def unadapted(name: str) -> str:
+    """The name that a parameter had before its layer was adapted."""
+    return name.replace(".base_layer.", ".")
+
+
+def factors(name: str) -> list[str]:
+    """The names of the two halves of the adapter that the weight `name` would have."""
+    return [f"{name.removesuffix('.weight')}.lora_{side}.default.weight" for side in "AB"]
+
+
+def merged(weight: Tensor, down: Tensor, up: Tensor, config: Any) -> Tensor:
+    """An adapted layer's weight, as it would be with no adapter beside it."""
     change = up @ down * (config.lora_alpha / config.r)
-    return tensor + (change.T if config.fan_in_fan_out else change)
+    return weight.to(change.device) + (change.T if config.fan_in_fan_out else change)

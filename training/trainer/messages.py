@@ -17,8 +17,6 @@ class PolicySetup:
     activation_checkpointing: bool | None = None
     compile: bool = True
     cpu_offload: bool = False
-    shares_device: bool = False
-    """Whether a generator takes turns with the rank on its GPU."""
     chat_template: str | None = None
 
 

@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Mapping
-from contextlib import ExitStack
 
 import torch
 import torch.distributed as dist
@@ -15,7 +14,7 @@ from storage.errors import InputError
 from storage.events import Saved
 from storage.folder import Folder
 from training.algorithms.presets import Objective
-from training.trainer.policy import local
+from training.trainer.policy import local, rows_of
 
 INDEX = "checkpoint.json"
 EPSILON = 1e-8
@@ -24,8 +23,9 @@ EPSILON = 1e-8
 class Optimiser:
     """Works on plain local tensors: they are all that a rank updates or saves, and much cheaper than DTensors."""
 
-    def __init__(self, parameters: Mapping[str, Tensor], device: torch.device) -> None:
-        self._parameters, self._device = parameters, device
+    def __init__(self, parameters: Mapping[str, Tensor], device: torch.device, shards: int) -> None:
+        """The first `shards` ranks hold the parameters between them. Any others are replicas of those."""
+        self._parameters, self._device, self._shards = parameters, device, shards
         # Made now, not among the first step's activations, whose place in the heap they would break up.
         self._moments = {f"{k}/{n}": torch.zeros_like(local(p)) for n, p in parameters.items() for k in "mv"}
         self.updates = 0
@@ -38,7 +38,8 @@ class Optimiser:
         gradients = [local(self._parameters[name].grad) for name in names]  # type: ignore[arg-type]
         flat = [gradient.reshape(-1) for gradient in gradients]
         squares = torch.stack([torch.dot(g, g) for g in flat] or [torch.zeros(())]).double().sum().to(self._device)
-        dist.all_reduce(squares)
+        # One replica's sum is everybody's, so that all of them clip alike.
+        dist.all_reduce(squares if dist.get_rank() < self._shards else squares.zero_())
         norm = squares.sqrt().item()
         if math.isfinite(norm):
             excess = max(1.0, (norm + 1e-6) / objective.max_grad_norm) if objective.max_grad_norm else 1.0
@@ -62,9 +63,12 @@ class Optimiser:
                 maximize=False,
             )
             self.updates += 1
+        self.clear()
+        return norm
+
+    def clear(self) -> None:
         for parameter in self._parameters.values():
             parameter.grad = None
-        return norm
 
     @torch.no_grad()
     def shards(self) -> dict[str, Tensor]:
@@ -73,7 +77,7 @@ class Optimiser:
 
     def index(self) -> bytes:
         shapes = {name: list(parameter.shape) for name, parameter in self._parameters.items()}
-        return json.dumps({"ranks": dist.get_world_size(), "updates": self.updates, "shapes": shapes}).encode()
+        return json.dumps({"ranks": self._shards, "updates": self.updates, "shapes": shapes}).encode()
 
     def load(self, folder: Folder, saved: Saved) -> None:
         """Read only the files that hold this rank's rows. They are all checked before anything changes."""
@@ -86,30 +90,24 @@ class Optimiser:
             )
         pieces: dict[str, list[tuple[int, slice, slice]]] = {}
         for name, (size, *_) in index["shapes"].items():
-            own = _rows(size, dist.get_rank(), dist.get_world_size())
+            own = rows_of(size, dist.get_rank() % self._shards, self._shards)
             pieces[name] = []
             for rank in range(index["ranks"]):
-                theirs = _rows(size, rank, index["ranks"])
+                theirs = rows_of(size, rank, index["ranks"])
                 if both := range(max(own.start, theirs.start), min(own.stop, theirs.stop)):
                     here, there = (slice(both.start - rows.start, both.stop - rows.start) for rows in (own, theirs))
                     pieces[name].append((rank, here, there))
         needed = {rank: files[shard_name(rank)] for found in pieces.values() for rank, _, _ in found}
-        with folder.local([file.path for file in needed.values()]) as copies, ExitStack() as stack:
-            opened = {}
-            for (rank, file), copy in zip(needed.items(), copies, strict=True):
+        with folder.local([file.path for file in needed.values()]) as copies:
+            for file, copy in zip(needed.values(), copies, strict=True):
                 folder.verify(file, copy)
-                opened[rank] = stack.enter_context(safe_open(copy, "pt"))
-            self.updates = index["updates"]
+            self.updates, paths = index["updates"], dict(zip(needed, copies, strict=True))
             for key, shard in self.shards().items():
                 for rank, here, there in pieces[key.partition("/")[2]]:
-                    shard.detach()[here] = opened[rank].get_slice(key)[there]
+                    # Opened for each tensor, because what has been read stays in memory until the file is closed.
+                    with safe_open(paths[rank], "pt") as tensors:
+                        shard.detach()[here] = tensors.get_tensor(key)[there]
 
 
 def shard_name(rank: int) -> str:
     return f"rank-{rank:05}.safetensors"
-
-
-def _rows(size: int, rank: int, ranks: int) -> range:
-    """The rows of a tensor that FSDP gives to a rank."""
-    each = -(-size // ranks)
-    return range(min(size, rank * each), min(size, (rank + 1) * each))

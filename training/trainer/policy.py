@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor
 from rollout.model import attention, products
 from rollout.model.capabilities import had_trees_in_format_1, try_trees
 from rollout.model.causal_lm import CausalLM
-from rollout.model.loading import compute_dtype, load_model, without_towers
+from rollout.model.loading import compute_dtype, load_hollow, without_towers
 from rollout.model.names import Names
 from training.trainer import compiled, heads, logprobs, lora
 from training.trainer.activations import checkpointed
@@ -31,12 +31,18 @@ T = TypeVar("T")
 
 
 class Policy:
-    """Master weights are float32. Each layer is widened and sharded in turn, so no rank holds the whole model."""
+    """Trained weights are float32, and frozen ones have the compute type. A rank only ever reads its own rows."""
 
-    def __init__(self, folder: str, setup: PolicySetup, mesh: DeviceMesh, device: torch.device) -> None:
-        self.folder, self.setup, self.device = folder, setup, device
+    def __init__(
+        self, folder: str, setup: PolicySetup, mesh: DeviceMesh, device: torch.device, frozen: bool = False
+    ) -> None:
+        """`mesh` is [shards], or [replicas, shards]."""
+        self.folder, self.setup, self.device, self.mesh = folder, setup, device, mesh
+        self.shard, self.shards = mesh.get_local_rank(mesh.ndim - 1), mesh.size(mesh.ndim - 1)
         self.dtype = compute_dtype(setup.dtype, device)
-        self.module = module = load_model(folder, "auto")
+        self.module = module = load_hollow(folder)
+        if frozen:
+            module.requires_grad_(False)
         self.names = Names(module, folder)
         # Before the towers go: a seed gives the first weights that it gave when they were adapted too.
         self.lora = lora.add_adapter(module, setup) if setup.lora_rank else None
@@ -56,9 +62,12 @@ class Policy:
             options["ignored_params"] = set(module.parameters())
         layers: Any = max((m for m in module.modules() if isinstance(m, nn.ModuleList)), key=_size, default=[])
         for layer in layers:
-            fully_shard(_widened(layer), **options)
+            fully_shard(self._allocated(layer), **options)
         # Embeddings and head stay in one group, so that tied ones stay tied.
-        fully_shard(_widened(module), **options)
+        fully_shard(self._allocated(module), **options)
+        self.parameters: dict[str, Tensor] = dict(module.named_parameters())
+        self.trainable = {name: parameter for name, parameter in self.parameters.items() if parameter.requires_grad}
+        self._read_weights()
         # Whatever uses those two must do so within a call of this, for which FSDP gathers them.
         module.gathered = lambda work: work()
         register_fsdp_forward_method(module, "gathered")
@@ -69,8 +78,10 @@ class Policy:
                 layer.forward = compiled.fused(layer.forward)
             layer.forward = checkpointed(layer.forward, setup.activation_checkpointing, device)
         self.pack_as("trees")
-        self.parameters: dict[str, Tensor] = dict(module.named_parameters())
-        self.trainable = {name: parameter for name, parameter in self.parameters.items() if parameter.requires_grad}
+
+    def rows(self, size: int) -> range:
+        """Those that this rank holds, of a parameter with `size` rows."""
+        return rows_of(size, self.shard, self.shards)
 
     def pack_as(self, packing: str | None) -> None:
         """Compute from now on as `Execution.packing` says, if the model allows."""
@@ -91,6 +102,11 @@ class Policy:
     def logprobs(self, rows: list[Sequence]) -> tuple[Tensor, Tensor]:
         """The logprob and the entropy at each sampled token. Every rank must call this equally often."""
         return self.module.gathered(partial(self._logprobs, rows))
+
+    def reduce_gradients(self, last: bool) -> None:
+        """Say whether the next backward pass is an update's `last`. Until then, only shards exchange gradients."""
+        self.module.set_requires_gradient_sync(last or self.shards > 1)
+        self.module.set_requires_all_reduce(last)
 
     def score(self, token_ids: list[int]) -> list[float]:
         """The logprob of each token after the first, by a plain forward pass. Every rank must call this."""
@@ -120,6 +136,26 @@ class Policy:
             for layer in layers:
                 layer.set_scale("default", 1)
 
+    def _allocated(self, module: nn.Module) -> Any:
+        """`module` with room for its weights. FSDP keeps only this rank's rows, and the rest is never touched."""
+        for name, parameter in module.named_parameters():
+            if not isinstance(parameter, DTensor):
+                dtype = torch.float32 if parameter.requires_grad else self.dtype
+                empty = torch.empty(parameter.shape, dtype=dtype, device=self.device)
+                parameter.data = empty.copy_(parameter.data) if lora.is_adapter(name) else empty
+        return module
+
+    @torch.no_grad()
+    def _read_weights(self) -> None:
+        parameters = {lora.unadapted(name): parameter for name, parameter in self.parameters.items()}
+        buffers = dict(self.module.named_buffers(remove_duplicate=False))
+        for part in self.names.parts:
+            for name, values in self.names.read(part, self.rows, whole=buffers).items():
+                if name in buffers:
+                    buffers[name].data = values.to(self.device, copy=True)
+                else:
+                    local(parameters[name]).copy_(values)
+
     def _observe(self, work: Callable[[], T]) -> T:
         # FSDP looks for tensors in what is returned, and takes it apart to do so.
         results: list[T] = []
@@ -136,13 +172,11 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+def rows_of(size: int, shard: int, shards: int) -> range:
+    """The rows of a tensor that FSDP puts in a shard."""
+    each = -(-size // shards)
+    return range(min(size, shard * each), min(size, (shard + 1) * each))
+
+
 def _size(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
-
-
-def _widened(module: nn.Module) -> Any:
-    for parameter in module.parameters():
-        if not isinstance(parameter, DTensor):
-            # A copy even of float32, which is otherwise still mapped from the model's file.
-            parameter.data = parameter.data.to(torch.float32, copy=True)
-    return module

@@ -27,10 +27,11 @@ from storage.plan import Plan
 from training.config.keys import TensorsConfig
 from training.trainer import export, probes
 from training.trainer.messages import PolicySetup, Result
+from training.trainer.offloading import Offloaded
 from training.trainer.optimiser import INDEX, Optimiser, shard_name
-from training.trainer.policy import Policy
+from training.trainer.policy import Policy, local
 from training.trainer.publishing import Publisher
-from training.trainer.step import Step
+from training.trainer.step import Step, rehearse
 
 
 class Rank:
@@ -61,7 +62,12 @@ class Rank:
         )
         return self._ip, port
 
-    def join(self, ip: str, port: int, watched: list[str]) -> str | None:
+    def memory(self) -> int:
+        """The bytes of this rank's GPU, or of its machine."""
+        on_gpu = self._device.type == "cuda"
+        return torch.cuda.get_device_properties(self._device).total_memory if on_gpu else psutil.virtual_memory().total
+
+    def join(self, ip: str, port: int, watched: list[str], replicas: int = 1) -> str | None:
         """Form the process group and load the starting model. Returns why it gets plain rows, if it does."""
         store = self._store or dist.TCPStore(ip, port, timeout=self._timeout)
         store.add("joined", 1)
@@ -80,14 +86,32 @@ class Rank:
         backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
         dist.init_process_group(backend, store=store, rank=self._rank, world_size=self._ranks, timeout=self._timeout)
         self._stack.callback(dist.destroy_process_group)
-        self._mesh = init_device_mesh(self._device.type, (self._ranks,))
+        sizes = ({"replicate": replicas} if replicas > 1 else {}) | {"shard": self._ranks // replicas}
+        self._mesh = init_device_mesh(self._device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         with LOADING:
             self._policy = Policy(self._folder, self._setup, self._mesh, self._device)
-        self._optimiser = Optimiser(self._policy.trainable, self._device)
+        self._optimiser = Optimiser(self._policy.trainable, self._device, self._policy.shards)
         self.module, self.publisher = self._policy.module, Publisher(self._policy)
         self._stack.callback(self.publisher.close)
         probes.check_names(self.module, watched)
         return self._policy.trees.why_not
+
+    def try_row(self, length: int, with_reference: bool) -> None:
+        """Raise if there is no memory to train a row of `length` tokens. This changes nothing."""
+        with self._starting_model() if with_reference else nullcontext():
+            pass
+        rehearse(self._policy, length)
+        self._optimiser.clear()
+
+    def sleep(self) -> None:
+        """Move the weights and moments to host memory, and leave the device to a generator until `wake`."""
+        policies = [self._policy, *filter(None, [self._reference])]
+        weights = [local(parameter.detach()) for policy in policies for parameter in policy.parameters.values()]
+        held = [*weights, *self._optimiser.shards().values()]
+        self._offloaded = Offloaded(tensor for tensor in held if tensor.device.type == self._device.type)
+
+    def wake(self) -> None:
+        self._offloaded.restore()
 
     def restore(self, folder: Folder, checkpoint: Saved) -> None:
         self._optimiser.load(folder, checkpoint)
@@ -99,8 +123,6 @@ class Rank:
             applied = step.run(self._optimiser, self._starting_model, watch=lambda: self._watch(watched))
         everyone: list[Any] | None = [None] * self._ranks if self._rank == 0 else None
         dist.gather_object(step.observed, everyone)
-        if self._setup.shares_device:
-            torch.cuda.empty_cache()
         if everyone is None:
             return None
         metrics, arrays = step.summarise(everyone)
@@ -117,7 +139,9 @@ class Rank:
         if what == "model":
             self._staged[path] = export.write_model(self._policy, folder, path)
             return
-        staged = export.save_tensors(self._optimiser.shards(), folder, f"{path}/{shard_name(self._rank)}")
+        staged: export.Staged = {}
+        if self._rank < self._policy.shards:
+            staged |= export.save_tensors(self._optimiser.shards(), folder, f"{path}/{shard_name(self._rank)}")
         if self._rank == 0:
             staged[f"{path}/{INDEX}"] = folder.stage(f"{path}/{INDEX}")
             staged[f"{path}/{INDEX}"].write_bytes(self._optimiser.index())
@@ -145,7 +169,7 @@ class Rank:
         torch.set_num_threads(execution.threads)
         plan, self._packing = Plan.read(folder, file), execution.packing
         self._policy.pack_as(execution.packing)
-        return Step(self._policy, plan, folder, execution.micro_batch_tokens, self._check), plan
+        return Step(self._policy, plan, folder, execution, self._check), plan
 
     @contextmanager
     def _starting_model(self) -> Iterator[Policy]:
@@ -156,7 +180,7 @@ class Rank:
         if self._reference is None:
             setup = replace(self._setup, activation_checkpointing=False)
             with LOADING:
-                self._reference = Policy(self._folder, setup, self._mesh, self._device)
+                self._reference = Policy(self._folder, setup, self._mesh, self._device, frozen=True)
         self._reference.pack_as(self._packing)
         yield self._reference
 

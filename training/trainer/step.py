@@ -12,18 +12,29 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rollout.code import Code
-from rollout.model.forest import pack
-from storage import tables
+from storage.events import Execution
 from storage.folder import Folder
 from storage.plan import Plan, by_episode
 from training.algorithms import losses
 from training.algorithms.presets import Objective
+from training.trainer.dealing import deal
 from training.trainer.logprobs import Sequence
 from training.trainer.optimiser import Optimiser
 from training.trainer.policy import Policy
 
 # What a rank with nothing to do runs, since every rank must take part in every forward and backward pass.
 _DUMMY = [Sequence(np.zeros(2, dtype=np.int32), np.ones(1, dtype=np.int64), np.zeros(1, dtype=np.float32), 1.0)]
+
+
+def rehearse(policy: Policy, length: int) -> None:
+    """Train a row of `length` tokens as far as its gradients, to see that there is memory for it."""
+    ids = np.arange(length, dtype=np.int32) % 100 + 2
+    row = Sequence(ids, np.arange(1, length), np.zeros(length - 1, dtype=np.float32), 1.0)
+    with policy.working():
+        # After another micro-batch, whose gradients are then there as well.
+        for rows, last in ((_DUMMY, False), ([row], True)):
+            policy.reduce_gradients(last)
+            policy.logprobs(rows)[0].mean().backward()
 
 
 @dataclass
@@ -34,42 +45,29 @@ class Observed:
     largest_gap: float = 0.0
     rows: dict[int, np.ndarray] = field(default_factory=dict)
     """For each row, [logprob, entropy, loss weight] x its sampled tokens."""
-
-
-def read_rows(folder: Folder, plan: Plan, objective: Objective) -> list[Sequence]:
-    places = [(plan.files[row.file], row.row) for row in plan.rows]
-    table = tables.take(folder, places, ["token_ids", "loss_mask", "logprobs", "temperature"])
-    rows = []
-    for ids, mask, logprobs, temperature in zip(*(column.to_numpy() for column in table.columns), strict=True):
-        sampled = np.flatnonzero(mask)
-        # Fine-tuning maximises the model's own likelihood, whatever temperature the text was sampled at.
-        plain = objective.loss == "sft" or not temperature > 0
-        rows.append(Sequence(ids, sampled, logprobs[sampled], 1.0 if plain else float(temperature)))
-    return rows
+    sampled: dict[int, np.ndarray] = field(default_factory=dict)
+    """For each row, the indexes of those tokens."""
 
 
 class Step:
     """Owns this rank's micro-batches of one plan, and what it observes while it trains them."""
 
-    def __init__(self, policy: Policy, plan: Plan, folder: Folder, budget: int, check: Callable[[], None]) -> None:
+    def __init__(
+        self, policy: Policy, plan: Plan, folder: Folder, execution: Execution, check: Callable[[], None]
+    ) -> None:
         """`check` is called between micro-batches, and raises to give the step up."""
         self._policy, self._plan, self._check = policy, plan, check
         self.objective = objective = Objective(**plan.settings)
         self._loss = losses.LOSSES.get(objective.loss) or losses.users_loss(Code(plan.code).load(objective.loss))
-        self.rows, self._advantages = read_rows(folder, plan, objective), [row.advantage for row in plan.rows]
+        width = policy.module.get_input_embeddings().weight.shape[1]
+        self._hand = deal(folder, plan, execution, policy.uses_trees, width)
+        self.rows, self._batches = self._hand.rows, self._hand.batches
+        self._advantages = [row.advantage for row in plan.rows]
         self._episode_tokens = [n for own in by_episode(plan.rows) for n in [sum(r.tokens for r in own)] * len(own)]
         self.observed = Observed()
         self.norms: list[float] = []
         self._old: dict[int, Tensor] = {}
         self._reference: dict[int, Tensor] = {}
-        # For each update, this rank's micro-batches. They depend only on the plan, the budget and the number of ranks.
-        self._batches: list[list[list[int]]] = []
-        start, rank, ranks = 0, dist.get_rank(), dist.get_world_size()
-        for update in plan.updates:
-            numbers = range(start, start := start + len(update.rows))
-            active = [n for n in numbers if self._advantages[n] or not objective.needs_advantage]
-            packs = pack([self.rows[n].inputs for n in active], budget, ranks, share=policy.uses_trees)
-            self._batches.append([[active[index] for index in chosen] for chosen in packs[rank::ranks]])
 
     def run(
         self,
@@ -90,8 +88,7 @@ class Step:
                 continue
             with self._policy.working(), watch():
                 for batch in batches:
-                    # One rank has nothing to reduce, so it leaves its gradients where they are until the end.
-                    self._policy.module.set_requires_gradient_sync(dist.get_world_size() > 1 or batch is batches[-1])
+                    self._policy.reduce_gradients(last=batch is batches[-1])
                     self._backward(batch, update.denominator)
             self.norms.append(optimiser.step(self._plan.lr, self.objective))
             applied.append(math.isfinite(self.norms[-1]))
@@ -148,16 +145,17 @@ class Step:
         weights = torch.zeros_like(gap) if logprobs.grad is None else logprobs.grad / -ranks
         arrays = torch.stack([logprobs, entropy, weights]).detach().cpu().split(lengths, dim=1)
         self.observed.rows.update(zip(batch, (array.numpy() for array in arrays), strict=True))
+        self.observed.sampled.update({n: self.rows[n].sampled for n in batch})
 
     def summarise(self, ranks: list[Observed]) -> tuple[dict[str, float], dict[str, np.ndarray]]:
         """The step's metrics and per-token arrays, from what every rank observed."""
         sums: Counter[str] = Counter()
-        offsets = np.cumsum([0, *(len(row.token_ids) for row in self.rows)])
+        offsets = np.cumsum([0, *self._hand.lengths])
         values = np.full((3, offsets[-1]), np.nan, dtype=np.float32)
         for observed in ranks:
             sums.update(observed.sums)
             for number, array in observed.rows.items():
-                values[:, offsets[number] + self.rows[number].sampled] = array
+                values[:, offsets[number] + observed.sampled[number]] = array
         count, updates = sums["tokens"], max(1, len(self._plan.updates))
         means = ["entropy", "clip_fraction"] + ["kl"] * bool(self.objective.kl)
         metrics = {"loss": sums["loss"] / updates, "grad_norm": float(np.mean(self.norms or [0.0]))}
@@ -165,6 +163,7 @@ class Step:
             means.append("logprob_gap")
             metrics["logprob_gap_max"] = max(observed.largest_gap for observed in ranks) if count else math.nan
         metrics |= {name: sums[name] / count if count else math.nan for name in means} | {"trained_tokens": count}
+        metrics["rank_busy_fraction"] = self._hand.busy_fraction
         arrays = dict(zip(("logprobs", "entropy", "loss_weight"), values, strict=True))
         ids = np.array([row.trajectory_id for row in self._plan.rows], dtype=np.dtypes.StringDType())
         return metrics, arrays | {"offsets": offsets, "trajectory_id": ids}

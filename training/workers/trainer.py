@@ -47,7 +47,6 @@ class Trainer:
             # Compiled layers would not call the hooks that dump their tensors.
             compile=config.train.compile and not config.track.tensors.modules,
             cpu_offload=config.train.cpu_offload,
-            shares_device=cluster.layout.shared,
             chat_template=inputs.chat_template,
         )
         self._packing: Literal["trees", "rows"] = "trees"
@@ -94,7 +93,11 @@ class Trainer:
         async def work(group: WorkerGroup) -> tuple[Result, Execution]:
             threads = self._cluster.layout.threads(TRAINER, group.workers[0])
             own = Execution(
-                ranks=len(group), threads=threads, micro_batch_tokens=self.micro_batch_tokens, packing=self._packing
+                ranks=len(group),
+                threads=threads,
+                micro_batch_tokens=self.micro_batch_tokens,
+                packing=self._packing,
+                balanced=True,
             )
             execution = self._possible(required or own, self._memory)
             self._doing = _Taking(planned, execution, self._memory)
@@ -149,9 +152,8 @@ class Trainer:
     def _possible(self, execution: Execution, memory: MemoryLimits) -> Execution:
         tokens = memory.allow(execution.micro_batch_tokens)
         packing = execution.packing and ("rows" if self._packing == "rows" else execution.packing)
-        return Execution(
-            ranks=len(self._workers), threads=execution.threads, micro_batch_tokens=tokens, packing=packing
-        )
+        possible = {"ranks": len(self._workers), "micro_batch_tokens": tokens, "packing": packing}
+        return execution.model_copy(update=possible)
 
     async def with_recovery(self, work: Callable[[WorkerGroup], Awaitable[T]]) -> T:
         """Do `work` on ranks that are current. After each failure that the policy allows, form them and try again."""

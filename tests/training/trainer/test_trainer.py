@@ -43,7 +43,7 @@ def step(cluster, tmp_path):
         group = WorkerGroup(cluster, cluster.workers().result()[:ranks], "trainer", RecordingRank, *arguments)
         try:
             why_no_tree = group.join(*group[0].listen().result(), []).result()[0]
-            execution = Execution(ranks=ranks, threads=1, micro_batch_tokens=budget, packing=packing)
+            execution = Execution(ranks=ranks, threads=1, micro_batch_tokens=budget, packing=packing, balanced=True)
             for number in range(1, steps + 1):
                 plan = write_plan(folder, rows, advantages, overrides, number)
                 result = group.train(folder, plan, execution, TensorsConfig(enabled=False)).result()[0]
