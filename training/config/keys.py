@@ -63,6 +63,8 @@ class RolloutConfig(AgentConfig, EngineConfig):
 class TrainConfig(Section):
     workers: int | None = Field(None, ge=1)
     """How many FSDP ranks. By default about half the devices."""
+    replicas: int | None = Field(None, ge=1)
+    """How many copies of the model the ranks hold. By default one for each machine if it fits there, and else one."""
     prompts_per_step: int = Field(8, ge=1)
     """Groups in one step, replayed ones included."""
     lr: float = Field(1e-6, ge=0)
