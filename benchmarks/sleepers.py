@@ -43,6 +43,9 @@ class _Engine:
         await asyncio.sleep(self._worker.seconds(token_ids, chance))
         return Completion(chance.choices(range(2, 200), k=count), [-1.0] * count, [version] * count)
 
+    async def capacity(self, length: int) -> int:
+        return 10**6
+
     async def update(self, version: int, files: Sequence[str], probe: Sequence[int] = ()) -> list[float]:
         self._version = version
         return []

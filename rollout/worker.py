@@ -113,6 +113,7 @@ class RolloutWorker:
         self._witness = probe.Witness(setup.engine.max_probe_gap, in_bfloat16)
         self._episodes = Episodes(setup.agent, chat, setup.code)
         self._scoring: dict[str, tuple[Batch, asyncio.Future[list[list[PlayedEpisode]]]]] = {}
+        self._scored_at = 0.0
 
     def build_engine(self, setup: EngineSetup) -> Generator:
         name, installed = setup.config.engine, importlib.util.find_spec("vllm") is not None
@@ -164,6 +165,13 @@ class RolloutWorker:
         await self.generate(batch)
         return await self.score(batch.path)
 
+    def stalled_seconds(self) -> float:
+        """The time since a token was sampled or a group was scored. Not async, as users' code may block the loop."""
+        return time.monotonic() - max(self._episodes.progressed_at, self._scored_at)
+
+    async def capacity(self, length: int) -> int:
+        return await self.engine.capacity(length)
+
     async def update(self, version: int, folder: Folder, paths: Sequence[str]) -> None:
         """Give the engine the weights at `paths` in the run. If they come with a probe, see that it holds them."""
         probes = [path for path in paths if path.endswith(f"/{probe.FILE}")]
@@ -211,6 +219,8 @@ class RolloutWorker:
         )
         for episode, score in zip(scorable, scores, strict=True):
             episode.score, episode.score_seconds = score, time.time() - started
+        if scorable:
+            self._scored_at = time.monotonic()
         return episodes
 
     def _write(self, batch: Batch, groups: list[list[PlayedEpisode]]) -> WrittenBatch:

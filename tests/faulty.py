@@ -1,5 +1,6 @@
 """Real workers that also record, or fail on cue."""
 
+import itertools
 import os
 import signal
 import threading
@@ -95,6 +96,22 @@ class HangsOnceRank(Rank):
         if first_time(Path(folder.root).with_name("hung")):
             threading.Event().wait()
         return super().train(folder, *args)
+
+
+class SlowWorker(RolloutWorker):
+    """The first of these takes half a second for a token, and never finishes its 66th."""
+
+    def build_engine(self, setup):
+        engine, steps = super().build_engine(setup), itertools.count(1)
+        step = engine._step
+
+        def slow(*requests):
+            threading.Event().wait(0.5 if next(steps) < 66 else None)
+            step(*requests)
+
+        if first_time(Path(setup.folder, "slow")):
+            engine._step = slow
+        return engine
 
 
 class FullDiskRank(Rank):

@@ -94,6 +94,7 @@ class Driver:
             trainer, pools = self._make_workers(cluster)
             writer = await self._load_models_and_open(cluster, trainer, pools)
             self._start_monitoring(writer)
+            await self._say_what_the_cache_holds(pools)
             pools.replace_lost(tasks)
             loop = await self._make_loop(writer, cluster, trainer, pools, tasks)
             await loop.run()
@@ -140,6 +141,14 @@ class Driver:
         recorder.configure(setup.dumps, "driver", verbose=setup.verbose_dumps)
         for note in (*_notes(config, writer.history), *self.inputs.notes()):
             session.progress.note(note)
+
+    async def _say_what_the_cache_holds(self, pools: RolePools) -> None:
+        length = self.inputs.longest_row
+        for pool in pools[GENERATOR]:
+            if (count := await pool.capacity(length)) is not None:
+                sequences = f"{count:,} sequence{'s' * (count != 1)} of {length:,} tokens, the longest allowed"
+                advice = "" if count else " Raise rollout.memory_share, or lower rollout.max_new_tokens."
+                self.session.progress.note(f"A generator's cache holds {sequences}.{advice}")
 
     async def _make_loop(
         self, writer: Writer, cluster: RunCluster, trainer: Trainer, pools: RolePools, tasks: asyncio.TaskGroup

@@ -23,7 +23,7 @@ class AgentConfig(Section):
     max_turns: int = Field(10, ge=1)
     """The most replies that the model gives in one trajectory."""
     episode_timeout: float = Field(3600, gt=0)
-    """Seconds after which an episode fails, waiting for the generator included."""
+    """Seconds after which an episode fails. Time in the generator's queue does not count."""
 
     @property
     def single_turn(self) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import math
+import time
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
@@ -11,7 +12,7 @@ from typing import Any
 from rollout.agents.config import AgentConfig
 from rollout.agents.environment import Environment
 from rollout.agents.guard import ADVICE, LoopGuard
-from rollout.agents.thread import is_cancellation
+from rollout.agents.thread import EpisodeThread, is_cancellation
 from rollout.agents.tools import Tools
 from rollout.agents.trajectory import Episode, LimitReached, Trajectory, is_kept_as_rendered
 from rollout.chat import checks
@@ -46,6 +47,8 @@ class Episodes:
 
     def __init__(self, config: AgentConfig, chat: Chat, code: Code) -> None:
         self._config, self._chat = config, chat
+        self.progressed_at = time.monotonic()
+        """When an episode was last being sampled."""
         self._limits = TimeLimits() if config.single_turn else LoopGuard(config.episode_timeout)
         self._agent = builtin_agent if config.agent is None else _load_agent(config.agent, code)
         self._env = None if config.env is None else _load_env(config.env, code)
@@ -77,8 +80,18 @@ class Episodes:
         A single-turn episode does not yield before it reaches the generator, so requests keep the episodes' order.
         """
         sampling, tools = replace(sampling, stop=tuple(self._config.stop)), self._tools.showing(prompt.tools)
-        episode = Episode(self._chat, generator, sampling, self._config.max_turns, tools, self._rendered(prompt))
         limit, env = TimeLimit(self._config.episode_timeout), None
+        episode = Episode(
+            chat=self._chat,
+            generator=generator,
+            sampling=sampling,
+            max_turns=self._config.max_turns,
+            tools=tools,
+            rendered=self._rendered(prompt),
+            limit=limit,
+            thread=EpisodeThread(limit),
+            progressed=self._note_progress,
+        )
         try:
             async with self._limits.enforce(limit):
                 if self._config.single_turn:
@@ -128,6 +141,9 @@ class Episodes:
         if not math.isfinite(sum(rewards)):
             raise ValueError(f"rewards should be finite numbers, not {rewards!r:.200}")
         return Rollout(segments, sum(rewards) if rewards and segments else None, cut=cut)
+
+    def _note_progress(self) -> None:
+        self.progressed_at = time.monotonic()
 
     def _rendered(self, prompt: Prompt) -> str | None:
         asked = next((message["content"] for message in prompt.messages[:2] if message["role"] == "user"), "")

@@ -14,6 +14,8 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
+from rollout.limits import TimeLimit
+
 _OWN_PACKAGES = ("rollout", "threading")
 
 
@@ -68,10 +70,11 @@ class CallThread:
 
 
 class EpisodeThread(CallThread):
-    """The thread of one episode's sync calls."""
+    """The thread of one episode's sync calls. They count against its `limit`, even while a request is queued."""
 
-    def __init__(self) -> None:
+    def __init__(self, limit: TimeLimit) -> None:
         super().__init__("episode")
+        self._limit = limit
         self.stuck_at = ""
         """The stack of the last call that was cancelled while it ran."""
 
@@ -95,7 +98,8 @@ class EpisodeThread(CallThread):
 
     async def _call_sync(self, job: Callable[[], Any]) -> Any:
         try:
-            result, error = await asyncio.wrap_future(self.submit(partial(contextvars.copy_context().run, job)))
+            with self._limit.activity():
+                result, error = await asyncio.wrap_future(self.submit(partial(contextvars.copy_context().run, job)))
         except asyncio.CancelledError:
             self.stuck_at = self.stack()
             self.release()  # The call may never return, and the environment has yet to be closed.

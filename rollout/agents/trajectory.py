@@ -2,7 +2,8 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -10,13 +11,14 @@ from rollout.agents.guard import guarded_by
 from rollout.agents.thread import EpisodeThread, is_cancellation
 from rollout.agents.tools import Tools
 from rollout.chat import reasoning
+from rollout.engines import LISTENER, Generator
+from rollout.limits import TimeLimit
 from rollout.records import Completion, FinishReason, Message, Sampling, Segment, derive_seed
 from rollout.text import clipped_values
 from storage.errors import InputError
 
 if TYPE_CHECKING:
     from rollout.chat.template import Chat
-    from rollout.engines import Generator
 
 
 class LimitReached(Exception):
@@ -28,13 +30,16 @@ class Episode:
     """What the trajectories of one episode share."""
 
     chat: "Chat"
-    generator: "Generator"
+    generator: Generator
     sampling: Sampling
     max_turns: int
     tools: Tools
-    rendered: str | None = None
+    rendered: str | None
     """The prompt's text, if it has met the chat template already."""
-    thread: EpisodeThread = field(default_factory=EpisodeThread)
+    limit: TimeLimit
+    thread: EpisodeThread
+    progressed: Callable[[], None]
+    """Called whenever the generator is seen to work on this episode."""
     trajectories: list["Trajectory"] = field(default_factory=list)
     step_rewards: list[float] = field(default_factory=list)
     engine_failure: BaseException | None = None
@@ -62,12 +67,29 @@ class Episode:
         room = min(self.sampling.max_new_tokens, self.chat.context_length - len(ids))
         sampling = replace(self.sampling, max_new_tokens=room, seed=seed, stop_ids=self.chat.stop_ids)
         try:
-            with guarded_by(None):  # The engine's tasks serve every episode.
+            with self._listening(), guarded_by(None):  # The engine's tasks serve every episode.
                 return await self.generator.generate(ids, sampling)
         except (Exception, asyncio.CancelledError) as error:
             if not is_cancellation(error):
                 self.engine_failure = error  # Kept, because the agent may catch it.
             raise
+
+    @contextmanager
+    def _listening(self) -> Iterator[None]:
+        """Have the generator say when the request that is made here is queued."""
+
+        def hear(is_queued: bool) -> None:
+            request.set_queued(is_queued)
+            if not is_queued:
+                self.progressed()
+
+        with self.limit.activity() as request:
+            before = LISTENER.get()
+            LISTENER.set(hear)
+            try:
+                yield
+            finally:
+                LISTENER.set(before)
 
 
 class _Opened(NamedTuple):

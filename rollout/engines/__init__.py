@@ -1,13 +1,19 @@
 """Generators: token ids in, sampled token ids out."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Protocol
 
 from rollout.records import Completion, Sampling
 
 LOADING = threading.RLock()
 """Held while a model loads. transformers patches torch meanwhile, and a generator and a trainer may share a process."""
+
+Listener = Callable[[bool], None]
+LISTENER: ContextVar[Listener] = ContextVar("listener", default=lambda is_queued: None)
+"""Whom an engine tells of a request that is made in this context: True when it has to wait, for its turn or for an
+update, and False again and again while it is being sampled. Until then it is taken to be sampled."""
 
 
 class EngineDeadError(RuntimeError):
@@ -25,8 +31,11 @@ class Generator(Protocol):
         """Continue `token_ids` up to a stop id, a stop string or `max_new_tokens`. Cancelling drops the request.
 
         A logprob is that of the distribution that was sampled: after temperature and top-p, and at temperature 1 when
-        greedy. The caller keeps the request within the model's context.
+        greedy. The caller keeps the request within the model's context. The `LISTENER` hears how it is doing.
         """
+
+    async def capacity(self, length: int) -> int:
+        """How many sequences of `length` tokens the cache holds."""
 
     async def update(self, version: int, files: Sequence[str], probe: Sequence[int] = ()) -> list[float]:
         """Take new weights from local `files`: safetensors of the whole model, or an adapter and its config.

@@ -13,6 +13,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from rollout.engines import LISTENER, Listener
 from rollout.engines.config import EngineSetup
 from rollout.engines.decoders import Decoder, PaddedDecoder, TreeDecoder
 from rollout.engines.stops import StopStrings
@@ -31,6 +32,7 @@ class Request:
     sampling: Sampling
     future: asyncio.Future[Completion]
     random: random.Random
+    set_queued: Listener
     completion: Completion = field(default_factory=Completion)
     slot: int = -1
     """Requests with the same tokens and settings share one, until they draw different tokens."""
@@ -55,14 +57,20 @@ class BuiltinEngine:
         self._serving: asyncio.Task[None] | None = None
 
     async def generate(self, token_ids: Sequence[int], sampling: Sampling) -> Completion:
-        future = asyncio.get_running_loop().create_future()
-        self._waiting.append(Request(token_ids, sampling, future, random.Random(sampling.seed)))
+        future, set_queued = asyncio.get_running_loop().create_future(), LISTENER.get()
+        self._waiting.append(Request(token_ids, sampling, future, random.Random(sampling.seed), set_queued))
+        set_queued(True)
         if self._serving is None or self._serving.done():
             self._serving = asyncio.create_task(self._serve())
         return await future
 
+    async def capacity(self, length: int) -> int:
+        return self._max_tokens // length
+
     async def update(self, version: int, files: Sequence[str], probe: Sequence[int] = ()) -> list[float]:
         async with self._turn:
+            for request in self._running:
+                request.set_queued(True)
             if self._device.type == "cuda":
                 await self._compute(self._model.to, self._device)
             if files or probe:
@@ -119,6 +127,8 @@ class BuiltinEngine:
             async with self._turn:
                 self._running = [request for request in self._running if not request.future.done()]
                 joining = self._admit()
+                for request in self._running + joining:
+                    request.set_queued(False)
                 try:
                     if self._running or joining:
                         await self._compute(self._step, self._running, joining)

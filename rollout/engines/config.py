@@ -14,7 +14,7 @@ class EngineConfig(Section):
     tensor_parallel: int = Field(1, ge=1)
     """How many GPUs one vllm generator spans."""
     memory_share: float | None = Field(None, gt=0, le=1)
-    """The share of its device's memory that a generator may use. By default 0.8, 0.4 beside a trainer, 0.2 on a CPU."""
+    """The share of its device's memory that a generator may use. By default 0.8 of a GPU's, and 0.2 on a CPU."""
     max_batch: int = Field(256, ge=1)
     """The most sequences that one generator decodes at once."""
     max_probe_gap: float | None = Field(None, gt=0)
@@ -40,4 +40,4 @@ class EngineSetup:
 
     @property
     def memory_share(self) -> float:
-        return self.config.memory_share or (0.2 if not self.gpus else 0.4 if self.shared else 0.8)
+        return self.config.memory_share or (0.8 if self.gpus else 0.2)

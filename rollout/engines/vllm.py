@@ -19,7 +19,7 @@ from multiprocessing import Pipe
 from typing import Any
 
 from dataflow.guarded import GuardedProcess
-from rollout.engines import EngineDeadError
+from rollout.engines import LISTENER, EngineDeadError, Listener
 from rollout.engines.config import EngineSetup
 from rollout.records import Completion, Sampling
 
@@ -52,6 +52,7 @@ class VllmEngine:
             )
         self._numbers = itertools.count()
         self._pending: dict[int, Future[Any]] = {}
+        self._listeners: dict[int, Listener] = {}
         self._ended: str | None = None
         self._listener = threading.Thread(target=self._listen, name="vllm", daemon=True)
         self._listener.start()
@@ -62,13 +63,19 @@ class VllmEngine:
             raise
 
     async def generate(self, token_ids: Sequence[int], sampling: Sampling) -> Completion:
-        number = next(self._numbers)
+        number, self._loop = next(self._numbers), asyncio.get_running_loop()
+        self._listeners[number] = LISTENER.get()
         try:
             return await asyncio.wrap_future(self._ask(number, "generate", list(map(int, token_ids)), sampling))
         except asyncio.CancelledError:
             self._send(number, "cancel")
             self._pending.pop(number, None)
             raise
+        finally:
+            del self._listeners[number]
+
+    async def capacity(self, length: int) -> int:
+        return await asyncio.wrap_future(self._ask(next(self._numbers), "capacity", length))
 
     async def update(self, version: int, files: Sequence[str], probe: Sequence[int] = ()) -> list[float]:
         paths = list(map(os.path.abspath, files))
@@ -103,10 +110,19 @@ class VllmEngine:
             with suppress(InvalidStateError):
                 (future.set_exception if isinstance(outcome, Exception) else future.set_result)(outcome)
 
+    def _tell(self, is_queued: dict[int, bool]) -> None:
+        for number in is_queued.keys() & self._listeners.keys():
+            self._listeners[number](is_queued[number])
+
     def _listen(self) -> None:
         with suppress(EOFError, OSError):
             while True:
-                self._answer(*self._connection.recv())
+                number, outcome = self._connection.recv()
+                if number is not None:
+                    self._answer(number, outcome)
+                else:
+                    with suppress(RuntimeError):  # The loop has closed.
+                        self._loop.call_soon_threadsafe(self._tell, outcome)
         self._process.end()
         self._ended = "vLLM's process has ended; its log has the cause, unless it was killed"
         for number in list(self._pending):

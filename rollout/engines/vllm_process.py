@@ -1,4 +1,7 @@
-"""The process that holds vLLM's `AsyncLLM`. It gets (number, method, arguments), and answers (number, outcome)."""
+"""The process that holds vLLM's `AsyncLLM`. It gets (number, method, arguments), and answers (number, outcome).
+
+In between it sends (None, whether each request is queued).
+"""
 
 import asyncio
 import itertools
@@ -24,9 +27,10 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine import exceptions
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from rollout.engines import EngineDeadError, WeightsError
+from rollout.engines import LISTENER, EngineDeadError, WeightsError
 from rollout.engines.config import EngineSetup
 from rollout.engines.stops import StopStrings
+from rollout.engines.vllm_queue import QueueWatch
 from rollout.model.capabilities import other_layers
 from rollout.model.loading import compute_dtype
 from rollout.records import Completion, Sampling, derive_seed
@@ -70,8 +74,9 @@ class Server:
                 logprobs=0,
                 flat_logprobs=True,
                 detokenize=False,
-                # vLLM's own stop strings would miss one that an update divides between two of its requests.
-                output_kind=RequestOutputKind.DELTA if sampling.stop else RequestOutputKind.FINAL_ONLY,
+                # Tokens are seen as they come: they show who is queued, and vLLM's own stop strings would miss one
+                # that an update divides between two of its requests.
+                output_kind=RequestOutputKind.DELTA,
             )
             prompt = tokens_input(token_ids + completion.token_ids)
             async with self._turn():
@@ -97,6 +102,7 @@ class Server:
         while True:
             output = (await queue.get()).outputs[0]
             if output.token_ids:
+                LISTENER.get()(False)
                 completion.token_ids += output.token_ids
                 completion.logprobs += output.logprobs.logprobs
                 completion.versions += [version] * len(output.token_ids)
@@ -106,6 +112,9 @@ class Server:
                 return "stop"
             if output.finish_reason:
                 return output.finish_reason
+
+    async def capacity(self, length: int) -> int:
+        return min(await self.llm.collective_rpc("rollbook_capacity", args=(length,)))
 
     async def update(self, version: int, files: list[str], probe: list[int]) -> list[float]:
         adapter = next((Path(file) for file in files if Path(file).name == ADAPTER), None)
@@ -252,10 +261,13 @@ def _portable(error: Exception) -> Exception:
 async def _serve(connection: Connection, server: Server) -> None:
     loop = asyncio.get_running_loop()
     tasks: dict[int, asyncio.Task[None]] = {}
+    watch = QueueWatch()
 
     async def answer(number: int, method: str, args: tuple[Any, ...]) -> None:
+        LISTENER.set(lambda _: watch.sampled(number))
         try:
-            outcome = await getattr(server, method)(*args)
+            with watch.call(number, method):
+                outcome = await getattr(server, method)(*args)
         except Exception as error:
             outcome = _portable(error)
         connection.send((number, outcome))
@@ -276,6 +288,8 @@ async def _serve(connection: Connection, server: Server) -> None:
     listener.start()
     while listener.is_alive() and not server.llm.errored:
         await asyncio.sleep(0.1)
+        if is_queued := watch.news():
+            connection.send((None, is_queued))
     # vLLM never answers a pause or a reload once its core has died. This process's end answers every call.
     os._exit(1)
 

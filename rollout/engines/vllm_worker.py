@@ -1,6 +1,7 @@
 """What runs inside vLLM's workers: loading weights, and seeing that each has arrived. vLLM itself only logs that."""
 
 from collections.abc import Iterator
+from copy import copy
 from typing import Any
 from unittest import mock
 
@@ -11,6 +12,7 @@ from vllm.model_executor.layers.fused_moe import layer as experts
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.models.glm4 import Glm4ForCausalLM
 from vllm.platforms import current_platform
+from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
 
 # GLM-4 has one layer for both, and vLLM would want an adapter for each.
 Glm4ForCausalLM.packed_modules_mapping["gate_up_proj"] = ["gate_up_proj"]
@@ -20,7 +22,7 @@ if current_platform.is_cpu():
 
 
 class WorkerExtension:
-    """vLLM mixes this into each of its workers, one for each tensor-parallel rank. A method returns what is wrong."""
+    """vLLM mixes this into each of its workers, one for each tensor-parallel rank. A check returns what is wrong."""
 
     def rollbook_load(self: Any, files: list[str]) -> str | None:
         model, loaded = self.get_model(), set[str]()
@@ -47,6 +49,13 @@ class WorkerExtension:
         manager = self.model_runner.lora_manager._adapter_manager
         unused = manager.get_adapter(number).loras.keys() - manager.modules.keys()
         return f"vLLM has no layer for the adapter's {min(unused)}" if unused else None
+
+    def rollbook_capacity(self: Any, length: int) -> int:
+        """vLLM's own figure is for its longest context, and windows and recurrent layers are not in proportion."""
+        config = copy(self.vllm_config)
+        config.model_config = copy(config.model_config)
+        config.model_config.max_model_len = length
+        return int(get_max_concurrency_for_kv_cache_config(config, self.model_runner.kv_cache_config))
 
 
 def _tensors(files: list[str]) -> Iterator[tuple[str, torch.Tensor]]:

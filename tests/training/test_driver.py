@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import psutil
 import torch
 import zarr
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -48,6 +49,13 @@ def test_weights_are_as_open_to_a_team_as_any_new_file(plain_run, tmp_path):
     assert {path.stat().st_mode for path in Path(plain_run.path).rglob("*.safetensors")} == {
         (tmp_path / "new").stat().st_mode
     }
+
+
+def test_the_run_says_once_how_many_sequences_a_cache_holds(start, capsys):
+    # A token's keys and values take 512 bytes, and the cache gets half of the share.
+    share = 2 * 512 * 5.5 * 108 / psutil.virtual_memory().total
+    start(f"rollout.memory_share={share}", "data.max_prompt_tokens=100", "rollout.workers=2", "run.steps=1").wait()
+    assert capsys.readouterr().out.count("A generator's cache holds 5 sequences of 108 tokens, the longest") == 1
 
 
 def test_with_top_p_the_run_says_why_the_ratio_is_not_one(start, capsys):

@@ -262,7 +262,7 @@ class ClusterConfig(Section):
     heartbeat_timeout: float = Field(20, gt=0)
     """Seconds of silence after which a worker is given up for dead."""
     call_timeout: float = Field(7200, gt=0)
-    """Seconds after which a worker that is alive, but has not finished a step or a batch, is taken to hang."""
+    """Seconds after which a worker that is alive, but has not finished a step or sampled a token, is taken to hang."""
     max_restarts: int = Field(10, ge=0)
     """How many failures the run outlives. With 0 it stops at the first."""
 

@@ -1,6 +1,7 @@
 """The cluster of one run: which workers it has, which role each serves, and the calls on them."""
 
 import asyncio
+import math
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Hashable, Sequence
 from concurrent.futures import Future
@@ -62,13 +63,19 @@ class RunCluster:
         self._groups.add(group)
         return group
 
-    async def call(self, group: WorkerGroup, future: Future[T]) -> T:
-        """The result of a call on `group`. Workers that take longer than the limit are given up."""
+    async def call(self, group: WorkerGroup, future: Future[T], queues: bool = False) -> T:
+        """The result of a call on `group`. Workers that take longer than the limit are given up.
+
+        A call that `queues` on a generator may take any time, for as long as the generator makes progress.
+        """
         answer = asyncio.wrap_future(future)
+        limit = left = self.config.call_timeout
         try:
-            if not (await asyncio.wait([answer], timeout=self.config.call_timeout))[0]:
+            while left > 0 and not (await asyncio.wait([answer], timeout=left))[0]:
+                left = limit - await self._stalled_seconds(group) if queues else 0
+            if not answer.done():
                 for worker in group.workers:
-                    self.dask.evict(worker, f"it hung for {self.config.call_timeout:g} s (cluster.call_timeout)")
+                    self.dask.evict(worker, f"it hung for {limit:g} s (cluster.call_timeout)")
             return await answer
         finally:
             answer.cancel()
@@ -141,6 +148,14 @@ class RunCluster:
         if self.commit:
             self.commit(Incident(step=step, role=role, worker=worker, message=message, recovered_in=recovered_in))
         self.progress.warn(f"step {step}: {role}{f' on {worker}' if worker else ''}: {message}")
+
+    async def _stalled_seconds(self, group: WorkerGroup) -> float:
+        """How long a generator has made no progress. One that cannot say so has stalled for good."""
+        patience = max(self.config.heartbeat_timeout, self.config.call_timeout / 10)
+        try:
+            return await asyncio.wait_for(asyncio.wrap_future(group[0].stalled_seconds()), patience)
+        except (TimeoutError, WorkerError):
+            return math.inf
 
     async def _passes_check(self, worker: Worker, role: str) -> bool:
         if worker not in self._checked and worker not in self._refused:

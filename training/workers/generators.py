@@ -157,6 +157,12 @@ class GeneratorPool:
                 if "RunError" in error.kinds:
                     raise RunError(error.cause) from None
 
+    async def capacity(self, length: int) -> int | None:
+        """How many sequences of `length` tokens the smallest cache holds, of those whose generator can say."""
+        calls = [self._cluster.call(g.group, g.group[0].capacity(length)) for g in self._generators]
+        answers = await asyncio.gather(*calls, return_exceptions=True)
+        return min((answer for answer in answers if isinstance(answer, int)), default=None)
+
     def idle_seconds(self) -> float:
         """How long the average generator has had nothing to do, since this was last asked."""
         self._count_idle_time()
@@ -174,9 +180,9 @@ class GeneratorPool:
 
     async def _generate_on(self, group: WorkerGroup, batch: Batch, linger: float) -> WrittenBatch:
         if batch.split == "eval":
-            return await self._cluster.call(group, group[0].evaluate(batch))
-        written = await self._cluster.call(group, group[0].generate(batch, linger))
-        return written or await self._cluster.call(group, group[0].score(batch.path))
+            return await self._cluster.call(group, group[0].evaluate(batch), queues=True)
+        written = await self._cluster.call(group, group[0].generate(batch, linger), queues=True)
+        return written or await self._cluster.call(group, group[0].score(batch.path), queues=True)
 
     async def _call_or_drop(self, generator: _Generator, call: Future[Any]) -> None:
         try:

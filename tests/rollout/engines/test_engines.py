@@ -5,12 +5,13 @@ import importlib.util
 import json
 import math
 import os
+import time
 from collections import Counter
 
 import pytest
 import torch
 
-from rollout.engines import WeightsError
+from rollout.engines import LISTENER, WeightsError
 from rollout.engines.builtin import BuiltinEngine
 from rollout.engines.config import EngineConfig, EngineSetup
 from rollout.records import Sampling
@@ -88,6 +89,35 @@ def test_logprobs_match_a_plain_forward_pass(engine, run):
         assert (len(completion.token_ids), completion.finish_reason) == (80, "length")
         assert completion.versions == [0] * 80
         assert error(tiny.model(), prompt, completion, 0.6) < 2e-4
+
+
+def test_it_says_which_requests_are_queued(name, run, tmp_path):
+    engine, heard = build(name, tiny.save(tmp_path / "model"), max_batch=1), {0: [], 1: []}
+
+    async def request(number):
+        LISTENER.set(lambda is_queued: heard[number].append((time.monotonic(), is_queued)))
+        await engine.generate(PROMPTS[number], Sampling(500, seed=number))
+
+    async def scenario():
+        requests = [asyncio.create_task(request(number)) for number in heard]
+        while not (heard[1] and heard[0] and heard[0][-1][1] is False):
+            await asyncio.sleep(0.01)
+        began = time.monotonic()
+        # vLLM's process reports ten times a second, so these must take a while.
+        while not heard[0][-1][1] and not requests[0].done():
+            await engine.update(1, files)
+        await asyncio.gather(*requests)
+        return began
+
+    files = weights_of(tiny.model(), tmp_path)
+    try:
+        updated = run(scenario())
+        assert 0 < run(engine.capacity(1024)) < run(engine.capacity(256))
+    finally:
+        run(engine.close())
+    assert any(is_queued for at, is_queued in heard[0] if at > updated) and heard[0][-1][1] is False
+    assert {is_queued for at, is_queued in heard[1] if at < updated} == {True}
+    assert [is_queued for _, is_queued in heard[1][-2:]] == [False, False]
 
 
 def test_greedy_takes_the_likeliest_token(engine, run):

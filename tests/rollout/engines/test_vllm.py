@@ -136,8 +136,8 @@ def test_a_dead_core_fails_every_call_and_takes_the_rest_with_it(engine, run):
 
 
 def test_under_a_nanny_it_leaves_room_for_a_trainer_and_dies_with_its_worker(tmp_path):
-    # 512 tokens' keys and values, which is less than the model's context.
-    share = 4 * 512 * 1024 / psutil.virtual_memory().total
+    # Keys and values of 512 bytes a token, for 7 blocks of 128 tokens, which is less than the model's context.
+    share = 4 * 512 * 960 / psutil.virtual_memory().total
     setup = EngineSetup(EngineConfig(memory_share=share), tiny.save(tmp_path / "model"), threads=2)
     rendezvous, broken = (tmp_path / "rendezvous").as_uri(), tiny.model()
     broken.model.norm.weight.data = torch.ones(3)
@@ -155,6 +155,7 @@ def test_under_a_nanny_it_leaves_room_for_a_trainer_and_dies_with_its_worker(tmp
         assert "vllm" not in sys.modules
         torch.distributed.init_process_group("gloo", rendezvous, rank=0, world_size=1)
         completion = asyncio.run(engine.generate([0, 5], Sampling(4)))
+        assert [asyncio.run(engine.capacity(length)) for length in (128, 256, 1000)] == [7, 3, 0]
         with pytest.raises(InputError, match=r"rollout\.memory_share"):
             asyncio.run(engine.generate([5] * 300, Sampling(700)))
         with pytest.raises(RuntimeError, match="vLLM failed"):

@@ -103,6 +103,17 @@ def test_a_rank_that_hangs_is_replaced(with_rank, plain_run):
     assert distance(run, plain_run) == 0
 
 
+def test_a_slow_generator_is_kept_and_one_that_stalls_is_replaced(settings, client, tiny_model, tmp_path):
+    # The first batch takes 32 s, and its last episode waits for 28 of them. The second batch stalls.
+    slow = ("rollout.max_batch=1", "rollout.episode_timeout=15", "cluster.call_timeout=25", "run.steps=2")
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    config = load_config(None, *settings, *slow, f"model.name={model}", f"run.dir={tmp_path}/run")
+    driver = prepare(config, client, {"generator": faulty.SlowWorker})
+    run = Job(driver.session, driver.run).wait(show=False)
+    hung = [incident.step for incident in history(run).incidents if "hung for 25 s" in incident.message]
+    assert hung == [2] and table(run.trajectories()).error.isna().tolist() == [True] * 16
+
+
 def test_running_out_of_memory_is_retried_with_smaller_micro_batches(with_rank, plain_run):
     run = with_rank(faulty.SmallMemoryRank, "train.micro_batch_tokens=640")
     assert [outcome.execution.micro_batch_tokens for outcome in history(run).outcomes.values()] == [160] * 3

@@ -1,6 +1,7 @@
 """The driver's handle on its generators, with stand-ins for Dask and for the workers."""
 
 import asyncio
+import time
 from collections import defaultdict
 
 import pytest
@@ -33,6 +34,12 @@ class FakeDask:
         """By worker and method, the cause of the next call's failure."""
         self.always = {}
         """The same for every call: its cause and its kind."""
+        self.progressed_at = time.monotonic
+        self.evicted = []
+
+    def evict(self, worker, cause):
+        self.evicted.append(cause)
+        self.present.remove(worker)
 
     def alive(self, worker):
         return worker in self.present
@@ -54,7 +61,7 @@ class FakeDask:
         if (worker, method) in self.always:
             cause, kind = self.always[worker, method]
             raise WorkerError("generator", 0, worker.name, cause, kinds=(kind,))
-        return worker, *args
+        return time.monotonic() - self.progressed_at() if method == "stalled_seconds" else (worker, *args)
 
 
 class FakeGroup:
@@ -119,6 +126,26 @@ async def test_work_goes_to_the_generator_with_the_fewest_groups(tmp_path):
     await settle()
     rig.dask.held = set()
     assert [worker for worker, *_ in await asyncio.gather(*calls)] == [A, B, B, B, A]
+
+
+@pytest.mark.parametrize(("method", "split"), [("generate", "train"), ("evaluate", "eval")])
+@pytest.mark.parametrize("then", ["stalls", "is silent"])
+@scenario
+async def test_a_generator_with_a_long_queue_has_not_hung_until_it_stalls(tmp_path, method, split, then):
+    rig = await started(tmp_path, [A, B])
+    rig.config = ClusterConfig(call_timeout=0.05, heartbeat_timeout=0.2)
+    rig.dask.held = {method}
+    call = rig.generate(split=split)
+    await asyncio.sleep(0.2)
+    assert not rig.dask.evicted and len(rig.called("stalled_seconds")) > 1
+    if then == "stalls":
+        rig.dask.progressed_at = lambda at=time.monotonic(): at  # noqa: B008
+    else:
+        rig.dask.held.add("stalled_seconds")
+    while not rig.dask.evicted:
+        await asyncio.sleep(0.001)
+    rig.dask.held = set()
+    assert (await call)[0] == B and rig.dask.evicted == ["it hung for 0.05 s (cluster.call_timeout)"]
 
 
 @pytest.mark.parametrize(("exclusive", "at_once"), [(True, 1), (False, 2)])
