@@ -14,6 +14,7 @@ BENCHMARKS = {
     "async": "pipeline:asynchronous",
     "overhead": "pipeline:overhead",
     "driver": "pipeline:driver",
+    "publishing": "publishing:size",
     "store": "store:scale",
     "gpu": "gpu:compare",
 }

@@ -6,9 +6,10 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from rollout.engines import Generator
+from rollout.engines import Generator, NewWeights
 from rollout.engines.config import EngineSetup
 from rollout.records import Completion, Sampling
+from rollout.weights.updates import Update, Written
 from rollout.worker import RolloutWorker
 from storage.folder import File, Folder
 from training.trainer.messages import Result
@@ -25,6 +26,9 @@ class LongTailed(RolloutWorker):
 
     def build_engine(self, setup: EngineSetup) -> Generator:
         return _Engine(self)
+
+    async def update(self, version: int, folder: Folder, update: Update) -> None:
+        await self.engine.update(version, [])
 
 
 class ByPrompt(LongTailed):
@@ -46,7 +50,7 @@ class _Engine:
     async def capacity(self, length: int) -> int:
         return 10**6
 
-    async def update(self, version: int, files: Sequence[str], probe: Sequence[int] = ()) -> list[float]:
+    async def update(self, version: int, weights: NewWeights, probe: Sequence[int] = ()) -> list[float]:
         self._version = version
         return []
 
@@ -71,8 +75,13 @@ class SleepingRank:
         time.sleep(TRAIN_SECONDS)
         return Result([True], True, {"trained_tokens": 0}, [])
 
-    def publish(self, *_: Any) -> list[str]:
-        return []
+    def probe(self, *_: Any) -> None:
+        pass
+
+    snapshot = hand_over = probe
+
+    async def write(self, *_: Any, **__: Any) -> Written:
+        return Written(0)
 
     def save(self, *_: Any) -> None:
         pass

@@ -6,13 +6,13 @@ from typing import Any
 
 from rollout.engines.builtin import BuiltinEngine
 from rollout.engines.weights import Weights
-from training.trainer import export
 from training.trainer.messages import Result
+from training.trainer.publishing import Publisher
 from training.trainer.rank import Rank
 from training.trainer.step import Step
 
-# Sampling, training, and writing and loading new weights. On one CPU the generator is in the trainer's process.
-MODEL_WORK = ((BuiltinEngine, "_step"), (Step, "run"), (export, "write_for_generators"), (Weights, "load"))
+# Sampling, training, and handing over and loading new weights. On one CPU the generator is in the trainer's process.
+MODEL_WORK = ((BuiltinEngine, "_step"), (Step, "run"), (Publisher, "hand_over"), (Weights, "load"))
 
 
 class TimedRank(Rank):

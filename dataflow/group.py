@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -62,6 +62,8 @@ class WorkerGroup:
         self._cluster, self._role = cluster, role
         self._keys = [f"load_{role}-{cluster.session}{secrets.token_hex(4)}" for _ in workers]
         self._turns = [asyncio.Lock() for _ in workers]
+        self._async_methods: list[dict[str, list[str]]] = [{} for _ in workers]
+        """For each rank, by the attribute that has them. The first call on an attribute waits its turn to ask."""
         self._leases: list[Any] = []
 
         async def create(rank: int) -> list[str]:
@@ -115,9 +117,18 @@ class WorkerGroup:
     async def _call(self, path: str, args: Sequence[Any], kwargs: dict[str, Any], rank: int) -> Any:
         # Callers wake in the order in which they began to wait, so calls made before the copies exist keep theirs.
         await self._built.wait()
-        async with nullcontext() if path in self.ready.result()[rank] else self._turns[rank]:
-            call = (host.call, self._keys[rank], path, cloudpickle.dumps(self._shares(rank, args, kwargs)))
-            return await self._cluster.task(self.workers[rank], self._role, rank, path.rpartition(".")[2], *call)
+        owner, _, name = path.rpartition(".")
+        key, known = self._keys[rank], self._async_methods[rank]
+        known[""] = self.ready.result()[rank]
+        task = partial(self._cluster.task, self.workers[rank], self._role, rank, name)
+        call = partial(task, host.call, key, path, cloudpickle.dumps(self._shares(rank, args, kwargs)))
+        if name not in known.get(owner, ()):
+            async with self._turns[rank]:
+                if owner not in known:
+                    known[owner] = await task(host.async_methods, key, owner)
+                if name not in known[owner]:
+                    return await call()
+        return await call()
 
 
 @dataclass(frozen=True)

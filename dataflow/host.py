@@ -155,9 +155,18 @@ def create(key: str, owner: str, session: str, gpus: tuple[str, ...], payload: b
         with _building, freezer.building(alone=all(other.target is None for other in list(_members.values()))):
             devices.isolate(gpus)
             member.build(lambda: pickle.loads(payload)())
-        return [name for name, _ in inspect.getmembers(type(member.target), inspect.iscoroutinefunction)]
+        return _async_methods(member.target)
 
     return _report(make)
+
+
+def async_methods(key: str, path: str) -> bytes | None:
+    """Those of one of a member's attributes, which it may not have had when it was made."""
+    return _report(lambda: _async_methods(operator.attrgetter(path)(_members[key].target)))
+
+
+def _async_methods(target: object) -> list[str]:
+    return [name for name, _ in inspect.getmembers(type(target), inspect.iscoroutinefunction)]
 
 
 def call(key: str, path: str, payload: bytes) -> bytes | None:

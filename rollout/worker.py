@@ -3,7 +3,6 @@
 import asyncio
 import importlib.util
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import pyarrow as pa
@@ -20,6 +19,8 @@ from rollout.rewards.config import RewardConfig
 from rollout.rewards.scorer import Scorer
 from rollout.rows import PlayedEpisode, sample_of, to_rows
 from rollout.seeds import seed_globals
+from rollout.weights.receiver import Receiver
+from rollout.weights.updates import Update
 from storage import tables
 from storage.dumps import recorder
 from storage.errors import InputError
@@ -110,6 +111,7 @@ class RolloutWorker:
             )
             self.engine = self.build_engine(engine)
         in_bfloat16 = bool(gpus) if setup.dtype == "auto" else setup.dtype == "bfloat16"
+        self._receiver = Receiver(folder)
         self._witness = probe.Witness(setup.engine.max_probe_gap, in_bfloat16)
         self._episodes = Episodes(setup.agent, chat, setup.code)
         self._scoring: dict[str, tuple[Batch, asyncio.Future[list[list[PlayedEpisode]]]]] = {}
@@ -172,25 +174,18 @@ class RolloutWorker:
     async def capacity(self, length: int) -> int:
         return await self.engine.capacity(length)
 
-    async def update(self, version: int, folder: Folder, paths: Sequence[str]) -> None:
-        """Give the engine the weights at `paths` in the run. If they come with a probe, see that it holds them."""
-        probes = [path for path in paths if path.endswith(f"/{probe.FILE}")]
-        told = await asyncio.to_thread(probe.read, folder, probes[0]) if probes else None
-        copies = folder.local([path for path in paths if path not in probes])
-        files = await asyncio.to_thread(copies.__enter__)
-        try:
-            if told:
-                self._witness.check(version, told, await self.engine.update(version, files, told.token_ids))
-            else:
-                await self.engine.update(version, files)
-        finally:
-            copies.__exit__(None, None, None)
+    async def update(self, version: int, folder: Folder, update: Update) -> None:
+        """Fetch new weights, and only then pause the engine for them. With a probe, see that it holds them."""
+        async with self._receiver.fetched(folder, update.source) as weights:
+            found = await self.engine.update(version, weights, update.probe.token_ids if update.probe else ())
+        if update.probe:
+            self._witness.check(version, update.probe, found)
 
     async def sleep(self) -> None:
         await self.engine.sleep()
 
     async def close(self) -> None:
-        await asyncio.gather(self._scorer.close(), self.engine.close())
+        await asyncio.gather(self._scorer.close(), self.engine.close(), asyncio.to_thread(self._receiver.close))
         recorder.configure(None)
 
     async def flush(self) -> None:

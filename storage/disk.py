@@ -33,6 +33,12 @@ def durable(path: Path, data: bytes) -> Iterator[Path]:
             path.unlink()
 
 
+def read_at(path: Path, start: int, size: int) -> bytes:
+    with path.open("rb") as stream:
+        stream.seek(start)
+        return stream.read(size)
+
+
 def write_at(path: Path, start: int, data: bytes | memoryview) -> None:
     with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as stream:
         stream.seek(start)

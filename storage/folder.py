@@ -277,22 +277,25 @@ class Folder:
     def copy(self, source: "Folder", file: File) -> None:
         """Bring a committed file of another run to the same path here."""
         staged = self.stage(file.path)
-        source._download(file.path, staged)
+        source.download(file.path, staged)
         source._compare(file, self.seal(staged, file.path))
 
     @contextmanager
-    def local(self, paths: Sequence[str]) -> Iterator[list[str]]:
-        """Files of one folder as local files with the same names, for as long as the block lasts."""
+    def local(self, paths: Sequence[str], under: Path | None = None) -> Iterator[list[str]]:
+        """Files of one folder as local files with the same names, for as long as the block lasts.
+
+        Any copies are made `under` that folder, or else the temporary one.
+        """
         if self.is_local:
             yield [self.at(path) for path in paths]
             return
-        with tempfile.TemporaryDirectory(prefix="rollbook-") as folder:
+        with tempfile.TemporaryDirectory(prefix="rollbook-", dir=under) as folder:
             copies = [Path(folder, path.rpartition("/")[2]) for path in paths]
-            for path, copy in zip(paths, copies, strict=True):
-                self._download(path, copy)
+            with ThreadPoolExecutor(4) as pool:
+                list(pool.map(self.download, paths, copies))
             yield list(map(str, copies))
 
-    def _download(self, path: str, target: Path) -> None:
+    def download(self, path: str, target: Path) -> None:
         """In blocks, so that a cut connection costs one block and not the file."""
         size = self.size(path)
 

@@ -17,7 +17,10 @@ from storage.events import Saved
 from storage.folder import RECEIPT, File, Folder
 from storage.history import History
 
-_WEIGHTS = re.compile(r"(adapter_)?model(-[0-9]{5})?\.safetensors(\.index\.json)?|(adapter_config|probe)\.json")
+# The first release published whole models and probes as files.
+_WEIGHTS = re.compile(
+    r"rank-[0-9]{5}\.rows|(adapter_)?model(-[0-9]{5})?\.safetensors(\.index\.json)?|(adapter_config|probe)\.json"
+)
 # The safetensors library writes under such a name, and renames.
 _HALF_WRITTEN = re.compile(r"\.tmp[A-Za-z0-9]{6}")
 

@@ -23,6 +23,8 @@ TASK = Path(__file__).with_name("task.py")
 # These start processes that import torch, or train for hundreds of steps.
 LONGEST_FILES = [
     "training/workers/test_faults.py",
+    "training/workers/test_two_machines.py",
+    "training/workers/test_publishing.py",
     "test_benchmarks.py",
     "training/commands/test_train.py",
     "training/workers/test_clusters.py",

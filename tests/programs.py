@@ -69,3 +69,45 @@ def point_at(variables):
     for name, value in variables.items():
         os.environ.pop(name, None) if value is None else os.environ.update({name: value})
     s3fs.S3FileSystem.clear_instance_cache()
+
+
+def accepts(port):
+    with suppress(OSError), socket.create_connection(("127.0.0.1", port), 1):
+        return True
+
+
+@contextmanager
+def s3_server(home):
+    """SeaweedFS with a bucket called runs. Gives its port, the variables that lead there, and what they were before."""
+    import s3fs
+
+    from tests.runs import until
+
+    weed, ports = find("weed"), free_ports(8)
+    names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
+    flags = ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-master.peers=none", "-s3"]
+    flags += ["-s3.port.iceberg=0", "-master.volumeSizeLimitMB=16", "-volume.max=64", "-volume.minFreeSpace=0"]
+    flags += [f"-{part}.localSocket={home}/{part}" for part in ("filer", "s3")]
+    variables = {
+        "AWS_ACCESS_KEY_ID": "test",
+        "AWS_SECRET_ACCESS_KEY": "test",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports[0]}",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    }
+    unset = dict.fromkeys(name for name in os.environ if name.startswith("AWS_") and "METADATA_DISABLED" not in name)
+    variables = unset | variables
+    before = {name: os.getenv(name) for name in variables}
+    point_at(variables)
+    with running(
+        weed, "server", f"-dir={home}", *flags, *map("-{}={}".format, names, ports), log=home / "log", cwd=home
+    ):
+        until(lambda: accepts(ports[0]))
+        s3fs.S3FileSystem().mkdir("runs")
+        s3fs.S3FileSystem().pipe_file("runs/first", b"This waits for the server's volumes.")
+        yield ports[0], variables, before
+    point_at(before)
+    for port in ports:
+        for path in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+            path.unlink()

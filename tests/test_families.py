@@ -8,7 +8,8 @@ import importlib.util
 import itertools
 import json
 import os
-from contextlib import contextmanager
+import shutil
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -23,6 +24,8 @@ from dataflow.cluster import Cluster
 from dataflow.group import Each, WorkerGroup
 from rollout.engines import probe
 from rollout.records import Sampling
+from rollout.weights.host_copy import HostCopy
+from rollout.weights.updates import Adapter, Chain, Link
 from storage.events import Execution
 from storage.folder import Folder
 from tests import tiny
@@ -74,20 +77,28 @@ def trained(cluster, source, tmp_path_factory):
         try:
             why_no_tree = group.join(*group[0].listen().result(), []).result()[0]
             execution = Execution(ranks=ranks, threads=1, micro_batch_tokens=4096, packing="trees")
+            publish(group, folder, "scratch/0", full=True)
             for step in range(1, 2 + bool(lora_rank)):
                 plan = write_plan(folder, rows, ADVANTAGES, ["train.lr=2e-2"], step)
                 group.train(folder, plan, execution, TensorsConfig(enabled=False)).result()
-            paths = group.publisher.publish(folder, "scratch", PROBE, True).result()[0]
+            told, written = publish(group, folder, "scratch/1", full=False)
             group.save(folder, "model", "export").result()
             group.seal(folder, "export").result()
             (weights, gradients), logprobs = group[0].recorded().result()[-1], group[0].logprobs_seen().result()
         finally:
             group.close().result()
-        told, *files = (str(folder.at(path)) for path in paths)
-        told = probe.Probe.model_validate_json(Path(told).read_bytes())
+        chain = Chain((Link("scratch/0", ranks), Link("scratch/1", ranks)))
+        published = Adapter(written.adapter) if lora_rank else chain
+        with closing(HostCopy(folder, source(name))) as copy, copy.files(published) as fetched:
+            files = [shutil.copy(file, folder.root) for file in fetched]
         return Trained(why_no_tree, logprobs, weights, gradients, files, told, Path(folder.at("export")))
 
     return trained
+
+
+def publish(group, folder, path, full):
+    told = group.publisher.snapshot(folder, path, PROBE).result()[0]
+    return told, group.publisher.write(folder, path, full).result()[0]
 
 
 def reference(family, folder, found, dtype=torch.float32):

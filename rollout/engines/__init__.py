@@ -1,9 +1,9 @@
 """Generators: token ids in, sampled token ids out."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Protocol
+from typing import Any, Protocol
 
 from rollout.records import Completion, Sampling
 
@@ -14,6 +14,9 @@ Listener = Callable[[bool], None]
 LISTENER: ContextVar[Listener] = ContextVar("listener", default=lambda is_queued: None)
 """Whom an engine tells of a request that is made in this context: True when it has to wait, for its turn or for an
 update, and False again and again while it is being sampled. Until then it is taken to be sampled."""
+
+NewWeights = Mapping[str, Any] | Sequence[str]
+"""A model's tensors by their stored names. Or local files: its safetensors, or an adapter and its config."""
 
 
 class EngineDeadError(RuntimeError):
@@ -37,14 +40,14 @@ class Generator(Protocol):
     async def capacity(self, length: int) -> int:
         """How many sequences of `length` tokens the cache holds."""
 
-    async def update(self, version: int, files: Sequence[str], probe: Sequence[int] = ()) -> list[float]:
-        """Take new weights from local `files`: safetensors of the whole model, or an adapter and its config.
+    async def update(self, version: int, weights: NewWeights, probe: Sequence[int] = ()) -> list[float]:
+        """Take new `weights`.
 
-        With no files only the version changes. The files may be gone once this returns. Unfinished requests go on
+        With none, only the version changes. They may change or be gone once this returns. Unfinished requests go on
         under the new weights, and nothing that the old ones computed is used again.
 
         Returns the new logprob of each token of `probe` after the first. Raises WeightsError if a weight of the model
-        is not in the files, or one of an adapter finds no layer.
+        is not among them, or one of an adapter finds no layer.
         """
 
     async def sleep(self) -> None:

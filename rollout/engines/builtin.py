@@ -13,7 +13,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from rollout.engines import LISTENER, Listener
+from rollout.engines import LISTENER, Listener, NewWeights
 from rollout.engines.config import EngineSetup
 from rollout.engines.decoders import Decoder, PaddedDecoder, TreeDecoder
 from rollout.engines.stops import StopStrings
@@ -67,18 +67,18 @@ class BuiltinEngine:
     async def capacity(self, length: int) -> int:
         return self._max_tokens // length
 
-    async def update(self, version: int, files: Sequence[str], probe: Sequence[int] = ()) -> list[float]:
+    async def update(self, version: int, weights: NewWeights, probe: Sequence[int] = ()) -> list[float]:
         async with self._turn:
             for request in self._running:
                 request.set_queued(True)
             if self._device.type == "cuda":
                 await self._compute(self._model.to, self._device)
-            if files or probe:
+            if weights or probe:
                 self._decoder.clear()
                 self._waiting.extendleft(reversed(self._running))
                 self._running = []
-            if files:
-                await self._compute(self._weights.load, files)
+            if weights:
+                await self._compute(self._weights.load, weights)
             logprobs = await self._compute(self._score, list(probe)) if probe else []
             self._version = version
             self._rest()

@@ -7,7 +7,6 @@ from statistics import fmean
 from pydantic import BaseModel, ConfigDict
 
 from rollout.engines import WeightsError
-from storage.folder import Folder
 
 FILE = "probe.json"
 TEXT = "One, two, three. The capital of France is Paris, and water boils at 100 degrees."
@@ -27,10 +26,6 @@ class Probe(BaseModel):
     logprobs: list[float]
     """Of each token after the first."""
     dtype: str
-
-
-def read(folder: Folder, path: str) -> Probe:
-    return Probe.model_validate_json(folder.retrying(folder.fs.cat_file, folder.at(path)))
 
 
 class Witness:

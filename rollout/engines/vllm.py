@@ -12,15 +12,17 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from multiprocessing import Pipe
+from pathlib import Path
 from typing import Any
 
 from dataflow.guarded import GuardedProcess
-from rollout.engines import LISTENER, EngineDeadError, Listener
+from rollout.engines import LISTENER, EngineDeadError, Listener, NewWeights
 from rollout.engines.config import EngineSetup
+from rollout.model.tensor_file import TensorFile
 from rollout.records import Completion, Sampling
 
 _MAIN = """
@@ -77,8 +79,16 @@ class VllmEngine:
     async def capacity(self, length: int) -> int:
         return await asyncio.wrap_future(self._ask(next(self._numbers), "capacity", length))
 
-    async def update(self, version: int, files: Sequence[str], probe: Sequence[int] = ()) -> list[float]:
-        paths = list(map(os.path.abspath, files))
+    async def update(self, version: int, weights: NewWeights, probe: Sequence[int] = ()) -> list[float]:
+        if isinstance(weights, Mapping):
+            # vLLM's workers are other processes.
+            file = Path(self._process.scratch, "model.safetensors")
+            try:
+                await asyncio.to_thread(_write, weights, file)
+                return await self.update(version, [str(file)], probe)
+            finally:
+                file.unlink(missing_ok=True)
+        paths = list(map(os.path.abspath, weights))
         return await asyncio.wrap_future(self._ask(next(self._numbers), "update", version, paths, list(probe)))
 
     async def sleep(self) -> None:
@@ -127,6 +137,13 @@ class VllmEngine:
         self._ended = "vLLM's process has ended; its log has the cause, unless it was killed"
         for number in list(self._pending):
             self._answer(number, EngineDeadError(self._ended))
+
+
+def _write(tensors: Mapping[str, Any], path: Path) -> None:
+    file = TensorFile(path, tensors)
+    file.create()
+    for name, tensor in tensors.items():
+        file.write(name, tensor)
 
 
 def _environment(setup: EngineSetup) -> dict[str, str]:

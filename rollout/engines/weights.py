@@ -1,7 +1,7 @@
 """The builtin engine's copy of the model: quick linear layers, and weights that can be replaced."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from rollout.engines import WeightsError
+from rollout.engines import NewWeights, WeightsError
 from rollout.model import onednn
 from rollout.model.names import Names, Part, homes
 from storage.models import ADAPTER, ADAPTER_CONFIG
@@ -46,7 +46,7 @@ class Packed:
 
 
 class Weights:
-    """Owns the engine's parameters and adapter, and replaces them from files."""
+    """Owns the engine's parameters and adapter, and replaces them."""
 
     def __init__(self, model: Any, names: Names) -> None:
         self._model, self._names = model.requires_grad_(False), names
@@ -63,24 +63,26 @@ class Weights:
         except (AttributeError, IndexError, RuntimeError):
             return False
 
-    def load(self, files: Sequence[str]) -> None:
-        if adapters := [Path(file) for file in files if Path(file).name == ADAPTER]:
+    def load(self, weights: NewWeights) -> None:
+        if isinstance(weights, Mapping):
+            self._load_tensors(weights.keys(), lambda names: {name: weights[name] for name in names})
+        elif adapters := [Path(file) for file in weights if Path(file).name == ADAPTER]:
             self._load_adapter(adapters[0])
-            return
-        found, held = homes([Path(file) for file in files if file.endswith(".safetensors")]), self._model.state_dict()
-        parts = [(part, _names_in(found, part)) for part in self._names.parts]
-        if lacking := {name for _, names in parts for name in names} - found.keys():
+        else:
+            found = homes([Path(file) for file in weights if file.endswith(".safetensors")])
+            self._load_tensors(found.keys(), partial(_mapped, found))
+
+    def _load_tensors(self, found: Set[str], get: Callable[[list[str]], dict[str, Tensor]]) -> None:
+        held, parts = self._model.state_dict(), [(part, _names_in(found, part)) for part in self._names.parts]
+        if lacking := {name for _, names in parts for name in names} - found:
             raise WeightsError(f"the new weights lack {min(lacking)}")
-        # A layer at a time, because what has been read stays in memory for as long as the file is open.
+        # A layer at a time, because what has been read of a file stays in memory for as long as it is mapped.
         for part, names in parts:
-            with ExitStack() as stack:
-                opened = cache(lambda file: stack.enter_context(safe_open(file, "pt")))
-                read = {name: opened(found[name]).get_tensor(name) for name in names}
-                new = read if names is part.own else self._names.to_own(part, read)
-                for name in (name for name in part.own if name in held):
-                    held[name].copy_(new[name])
-                for packed in (packed for packed in self._packed if packed.names[0] in new):
-                    packed.load(*(new[name] for name in packed.names))
+            new = get(names) if names is part.own else self._names.to_own(part, get(names))
+            for name in (name for name in part.own if name in held):
+                held[name].copy_(new[name])
+            for packed in (packed for packed in self._packed if packed.names[0] in new):
+                packed.load(*(new[name] for name in packed.names))
 
     def _load_adapter(self, file: Path) -> None:
         """The adapter runs beside its layer. Merged into bf16 weights, most of a small update would round away."""
@@ -99,9 +101,15 @@ class Weights:
                 raise WeightsError(f"the model has no layer for the adapter's {name}")
 
 
-def _names_in(found: dict[str, Path], part: Part) -> list[str]:
+def _mapped(files: dict[str, Path], names: list[str]) -> dict[str, Tensor]:
+    with ExitStack() as stack:
+        opened = cache(lambda file: stack.enter_context(safe_open(file, "pt")))
+        return {name: opened(files[name]).get_tensor(name) for name in names}
+
+
+def _names_in(found: Set[str], part: Part) -> list[str]:
     """The first release exported weights under the names that they have in memory."""
-    return part.own if not found.keys() >= set(part.stored) and found.keys() >= set(part.own) else part.stored
+    return part.own if not found >= set(part.stored) and found >= set(part.own) else part.stored
 
 
 def _pack(model: Any) -> Iterator[Packed]:

@@ -49,6 +49,15 @@ class TensorFile:
         disk.write_at(self.path, 0, self._header)
         os.truncate(self.path, len(self._header) + self._size)
 
+    def is_intact(self) -> bool:
+        """Whether the file that is there has this layout."""
+        size = len(self._header) + self._size
+        return self.path.stat().st_size == size and disk.read_at(self.path, 0, len(self._header)) == self._header
+
+    def offset(self, name: str) -> int:
+        """Where in the file a tensor begins."""
+        return len(self._header) + self._starts[name]
+
     def write(self, name: str, rows: Tensor, first: int = 0) -> None:
         """Write a tensor, or some of its `rows` from the row `first` on."""
         start = len(self._header) + self._starts[name] + (first and first * rows[:1].nbytes)

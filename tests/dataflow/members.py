@@ -1,14 +1,27 @@
 """A class for worker groups to hold."""
 
 import asyncio
+import threading
 import time
 
 import torch
 
 
+class Part:
+    def __init__(self):
+        self.event = threading.Event()
+
+    async def wait(self):
+        return await asyncio.to_thread(self.event.wait, 30)
+
+    def wake(self):
+        self.event.set()
+
+
 class Counter:
     def __init__(self, rank):
         self.rank, self.seen, self.event = rank, [], asyncio.Event()
+        self.part = Part()
         self.module = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Dropout(1.0)).bfloat16()
 
     def add(self, value, seconds=0):

@@ -36,6 +36,12 @@ def test_async_methods_run_concurrently(group):
     assert [future.result(30) for future in waiting] == [[True, True]] * 5
 
 
+def test_an_attributes_async_method_does_not_hold_up_plain_ones(group):
+    waiting = group.part.wait()
+    group.part.wake()
+    assert waiting.result(60) == [True, True]
+
+
 def test_the_wrapped_module_is_reached(group):
     x = torch.ones(4, 2, dtype=torch.bfloat16)
     assert not group[0].module(x).result().any()

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from safetensors.numpy import save as safetensors
 
-from rollout.engines import probe
+from rollout.weights.updates import Link
 from storage import events, tables, tensors
 from storage.folder import unique
 from storage.history import read_record
@@ -75,7 +75,8 @@ class Driver:
         self.rows("train", self.history.step), self.plan(), self.commit(self.plan()), self.train()
         self.unfinished = [self.seal("model").path, self.seal("checkpoint").path, folder.sign("scratch/1-0badcafe")]
         folder.write(f"{self.unfinished[2]}/model.safetensors", b"weights")
-        folder.write(f"{self.unfinished[2]}/{probe.FILE}", b"{}")
+        folder.write(f"{self.unfinished[2]}/probe.json", b"{}")
+        folder.write(Link(self.unfinished[2], 2).file(1), b"rows")
         folder.write(f"{self.unfinished[1]}/.tmpAb12Cd", b"half")
         if folder.is_local:
             folder.stage(f"{self.unfinished[1]}/rank-00001.safetensors").write_bytes(b"half")

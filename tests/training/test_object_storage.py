@@ -1,11 +1,9 @@
 """Runs in a bucket of SeaweedFS's S3 server, reached directly or through a proxy that misbehaves."""
 
 import os
-import socket
 import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +20,7 @@ from storage.history import History
 from storage.log import Log
 from storage.repair import repair
 from tests.flaky import CUT, LOST, Proxy
-from tests.programs import find, free_ports, point_at, running
+from tests.programs import free_ports, point_at, s3_server
 from tests.runs import TASK, history, table, until, weights
 from tests.storage.driven import Driver, contents, plant_strays
 from training.cli import execute
@@ -30,41 +28,10 @@ from training.cli import execute
 pytestmark = pytest.mark.clusters
 
 
-def accepts(port):
-    with suppress(OSError), socket.create_connection(("127.0.0.1", port), 1):
-        return True
-
-
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    weed, home, ports = find("weed"), tmp_path_factory.mktemp("seaweedfs"), free_ports(8)
-    names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
-    flags = ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-master.peers=none", "-s3"]
-    flags += ["-s3.port.iceberg=0", "-master.volumeSizeLimitMB=16", "-volume.max=64", "-volume.minFreeSpace=0"]
-    flags += [f"-{part}.localSocket={home}/{part}" for part in ("filer", "s3")]
-    variables = {
-        "AWS_ACCESS_KEY_ID": "test",
-        "AWS_SECRET_ACCESS_KEY": "test",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports[0]}",
-        "AWS_CONFIG_FILE": os.devnull,
-        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
-    }
-    unset = dict.fromkeys(name for name in os.environ if name.startswith("AWS_") and "METADATA_DISABLED" not in name)
-    variables = unset | variables
-    before = {name: os.getenv(name) for name in variables}
-    point_at(variables)
-    with running(
-        weed, "server", f"-dir={home}", *flags, *map("-{}={}".format, names, ports), log=home / "log", cwd=home
-    ):
-        until(lambda: accepts(ports[0]))
-        s3fs.S3FileSystem().mkdir("runs")
-        s3fs.S3FileSystem().pipe_file("runs/first", b"This waits for the server's volumes.")
-        yield ports[0], variables, before
-    point_at(before)
-    for port in ports:
-        for path in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
-            path.unlink()
+    with s3_server(tmp_path_factory.mktemp("seaweedfs")) as found:
+        yield found
 
 
 @pytest.fixture

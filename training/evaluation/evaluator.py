@@ -12,6 +12,7 @@ from pathlib import Path
 from rollout.data.prompts import Prompts
 from rollout.model.source import starting_folder
 from rollout.records import Sampling
+from rollout.weights.updates import Export, Update
 from rollout.worker import Batch, Draw, WrittenBatch
 from storage import layout, tables
 from storage.errors import InputError, RunError
@@ -59,7 +60,7 @@ class Evaluator:
                 await self._job(step, model, pool)
                 if pool and model:
                     # That model may now be pruned.
-                    await pool.release_files(model.path)
+                    await pool.release_export()
             finally:
                 self._free.append(pool)
         self._unfinished.discard(step)
@@ -118,7 +119,7 @@ class Evaluator:
         return f"logs/{next(name for name in names if name not in taken)}"
 
     async def _sample(self, step: int, model: Saved | None, pool: GeneratorPool) -> tuple[list[Metric], list[Part]]:
-        await pool.load_weights(step, _weight_files(model) if model and pool.version != step else [])
+        await pool.load_weights(step, Update(Export(_weight_files(model))) if model and pool.version != step else None)
         metrics, parts = [], []
         for number, (name, prompts) in enumerate(self._inputs.eval_sets.items()):
             written = await self._play(step, number, prompts, pool)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -11,6 +11,7 @@ from typing import Any
 from dataflow.errors import WorkerError
 from dataflow.group import WorkerGroup
 from dataflow.placement import GENERATOR, Worker
+from rollout.weights.updates import Export, Handover, Update
 from rollout.worker import Batch, WorkerSetup, WrittenBatch
 from storage import tables
 from storage.errors import RunError
@@ -31,6 +32,8 @@ class _Generator:
     load: int = 0
     """How many groups it is playing."""
     exclusive: asyncio.Lock = field(default_factory=asyncio.Lock)
+    current: bool = True
+    """Whether it holds the pool's weights. One that came when they could no longer be had waits for the next."""
 
 
 class GeneratorPool:
@@ -68,8 +71,11 @@ class GeneratorPool:
         self._given_up: RunError | None = None
 
         self.version = 0
-        self._weight_files: list[str] = []
-        self._weights_lock = asyncio.Lock()
+        self.send_again: Callable[[], Awaitable[None]] | None = None
+        """Loads the present version once more, when no generator is left that holds it."""
+        self._update: Update | None = Update()
+        """What they hold. None if that can no longer be had."""
+        self._weights_lock, self._sending_again = asyncio.Lock(), asyncio.Lock()
         self._asleep = False
         self._idle, self._idle_since = 0.0, time.monotonic()
 
@@ -81,7 +87,7 @@ class GeneratorPool:
     async def start(self) -> None:
         """Load the starting model on each worker that was laid out, unless that is done."""
         workers, self._unstarted = self._unstarted, []
-        await asyncio.gather(*(self._join(worker, expected=True) for worker in workers))
+        await asyncio.gather(*(self._take_in(worker, expected=True) for worker in workers))
 
     async def replace_lost(self, tasks: asyncio.TaskGroup) -> None:
         """For as long as the run lasts, take in workers for those that are lost."""
@@ -94,9 +100,11 @@ class GeneratorPool:
             missing = self.size - self.live - self._joining
             if self._grows or missing > 0:
                 free = await cluster.free_workers(self._role, share=missing > 0)
+                # The trainer has the memory in which a newcomer would load its model.
+                free = [worker for worker in free if not (self._asleep and worker.gpus)]
                 for worker in free[:missing] if missing > 0 else free:
                     cluster.assigned[self._role].add(worker)
-                    tasks.create_task(self._join(worker))
+                    tasks.create_task(self._take_in(worker))
 
     async def generate(self, batch: Batch, *, exclusive: bool) -> WrittenBatch:
         """Sample, score and write `batch`. If `exclusive`, it shares its engine with no other such batch.
@@ -122,31 +130,35 @@ class GeneratorPool:
             finally:
                 self._add_load(generator, -len(batch.draws))
 
-    async def load_weights(self, version: int, paths: Sequence[str]) -> list[str]:
-        """Wake every generator, at `version`. Returns the files that a newcomer no longer needs.
+    def are_all_on(self, worker: Worker) -> bool:
+        """Whether these take turns with the trainer on `worker`, and there are none elsewhere."""
+        return self.takes_turns and all(generator.worker == worker for generator in self._generators)
 
-        With no `paths`, the weights are those of the version before.
-        """
-        async with self._weights_lock:
-            old = self._weight_files if paths else []
-            self.version, self._weight_files, self._asleep = version, list(paths) or self._weight_files, False
-            folder = self._cluster.folder
-            calls = [self._call_or_drop(g, g.group.update(version, folder, paths)) for g in self._generators]
-            await asyncio.gather(*calls)
-        return old
+    def all_hold(self, update: Update | None) -> bool:
+        return update is self._update and all(generator.current for generator in self._generators)
 
-    async def release_files(self, under: str) -> list[str]:
-        """Stop giving newcomers the weights' files `under` a path, and return them. The next load must bring more."""
+    async def load_weights(self, version: int, update: Update | None) -> None:
+        """Wake every generator, at `version`. With no `update`, the weights are those of the version before."""
         async with self._weights_lock:
-            old = [path for path in self._weight_files if path.startswith(f"{under}/")]
-            self._weight_files = [path for path in self._weight_files if path not in old]
-        return old
+            new = None if update is self._update else update
+            self.version, self._update, self._asleep = version, update or self._update, False
+            await asyncio.gather(*(self._load_on(generator, new) for generator in self._generators))
+
+    async def release_export(self) -> None:
+        """If they hold a saved model, no newcomer reads its files after this."""
+        async with self._weights_lock:
+            if self._update and isinstance(self._update.source, Export):
+                self._update = None
 
     async def sleep(self) -> None:
         """Give the GPUs that these share with the trainer over to it."""
         if self.takes_turns and not self._asleep:
             self._asleep = True
-            await asyncio.gather(*(self._call_or_drop(g, g.group.sleep()) for g in self._generators if g.worker.gpus))
+            # A newcomer that is loading its model goes to sleep by itself, once it has.
+            awake = [generator for generator in self._generators if generator.worker.gpus]
+            await asyncio.gather(*(self._call_or_drop(generator, generator.group.sleep()) for generator in awake))
+            while self._joining and any(worker.gpus for worker in self._cluster.assigned[self._role]):
+                await asyncio.sleep(POLL_SECONDS)
 
     async def flush(self) -> None:
         """Wait for the dumps that are still being written. The run is over, so a lost worker no longer matters."""
@@ -184,6 +196,13 @@ class GeneratorPool:
         written = await self._cluster.call(group, group[0].generate(batch, linger), queues=True)
         return written or await self._cluster.call(group, group[0].score(batch.path), queues=True)
 
+    async def _load_on(self, generator: _Generator, update: Update | None) -> None:
+        if update and isinstance(update.source, Handover) and update.source.address != generator.worker.address:
+            generator.current, update = False, None
+        call = generator.group.update(self.version, self._cluster.folder, update or Update())
+        await self._call_or_drop(generator, call)
+        generator.current |= update is not None
+
     async def _call_or_drop(self, generator: _Generator, call: Future[Any]) -> None:
         try:
             await self._cluster.call(generator.group, call)
@@ -192,17 +211,25 @@ class GeneratorPool:
 
     async def _least_loaded(self) -> _Generator:
         waited = 0.0
-        while not self._generators:
+        while not (current := [generator for generator in self._generators if generator.current]):
             if self._given_up:
                 raise self._given_up
             if waited > self._cluster.config.timeout:
                 why = f"no {self._role} is left, and none came within {waited:.0f} s{self._cluster.refusals()}"
                 raise self._policy.give_up(why)
+            if self._generators and self.send_again and not self._sending_again.locked():
+                async with self._sending_again:
+                    await self.send_again()
             await asyncio.sleep(POLL_SECONDS)
-            waited = 0.0 if self._joining else waited + POLL_SECONDS
-        return min(self._generators, key=lambda generator: generator.load)
+            waited = 0.0 if self._joining or self._generators else waited + POLL_SECONDS
+        return min(current, key=lambda generator: generator.load)
 
-    async def _join(self, worker: Worker, expected: bool = False) -> None:
+    def _take_in(self, worker: Worker, expected: bool = False) -> Coroutine[Any, Any, None]:
+        """It counts as joining from now, before its task has begun."""
+        self._joining += 1
+        return self._join(worker, self.live + self._joining - 1, expected)
+
+    async def _join(self, worker: Worker, rank: int, expected: bool) -> None:
         cluster = self._cluster
         group = cluster.start_group(
             [worker],
@@ -210,18 +237,19 @@ class GeneratorPool:
             self._cls,
             setup=self._setup,
             role=self._role,
-            rank=self.live + self._joining,
+            rank=rank,
             threads=cluster.layout.threads(self._role, worker),
             gpus=worker.gpus,
             shared=cluster.layout.shared,
         )
         generator = _Generator(worker, group)
-        self._joining += 1
         try:
             await cluster.call(group, group.ready)
             async with self._weights_lock:
-                if self.version or self._weight_files:
-                    await cluster.call(group, group.update(self.version, cluster.folder, self._weight_files))
+                if self._update is None or isinstance(self._update.source, Handover):
+                    generator.current = False
+                elif self.version or self._update != Update():
+                    await cluster.call(group, group.update(self.version, cluster.folder, self._update))
                 if self._asleep:
                     await cluster.call(group, group.sleep())
                 self._generators.append(generator)

@@ -166,6 +166,14 @@ def test_top_p_samples_the_nucleus_in_proportion(engine, run):
         assert completion.logprobs[0] == pytest.approx(math.log(nucleus[completion.token_ids[0]]), abs=2e-4)
 
 
+def test_tensors_are_taken_from_memory_and_may_then_change(engine, run):
+    tensors = {name: parameter.detach() for name, parameter in tiny.model(seed=1).named_parameters()}
+    run(engine.update(1, tensors))
+    for tensor in tensors.values():
+        tensor.zero_()
+    assert error(tiny.model(seed=1), PROMPTS[0], run(engine.generate(PROMPTS[0], Sampling(6)))) < 2e-4
+
+
 def test_no_cache_outlives_a_large_update(engine, run, tmp_path):
     run(together(engine, PROMPTS, max_new_tokens=4))
     new = tiny.model(seed=1)

@@ -9,6 +9,7 @@ import pytest
 from dataflow.errors import WorkerError, WorkerLostError
 from dataflow.placement import EVALUATOR, GENERATOR, ROLES, TRAINER, Layout, Worker
 from rollout.records import Sampling
+from rollout.weights.updates import Chain, Export, Handover, Link, Update
 from rollout.worker import Batch
 from storage.errors import RunError
 from storage.folder import Folder
@@ -21,6 +22,7 @@ from training.workers.failures import FailurePolicy, WorkError
 from training.workers.generators import GeneratorPool
 
 A, B, C = (Worker(name, gpus=(name,), address=name) for name in "abc")
+ONE, TWO = (Update(Chain((Link(f"scratch/{version}", 1),))) for version in (1, 2))
 
 
 class FakeDask:
@@ -178,17 +180,18 @@ async def test_a_dead_generators_batches_go_to_another_under_new_names_and_count
 @scenario
 async def test_a_replacement_loads_the_newest_weights_before_it_is_given_work(tmp_path):
     rig = await started(tmp_path, [A])
-    assert await rig.pool.load_weights(1, ["scratch/1"]) == []
-    assert await rig.pool.load_weights(2, ["scratch/2"]) == ["scratch/1"]
+    await rig.pool.load_weights(1, ONE)
+    await rig.pool.load_weights(2, TWO)
     # A step that changed no weight has no file of its own.
-    assert await rig.pool.load_weights(3, []) == []
+    await rig.pool.load_weights(3, TWO)
+    assert rig.dask.calls["update"][-1] == (A, 3, rig.folder, Update())
     rig.dask.present, rig.dask.held = [B], {"update"}
     replacing = asyncio.ensure_future(rig.replace_lost_until(lambda: len(rig.incidents) == 2))
     while B not in rig.called("update"):
         await settle()
     call = rig.generate()
     await settle()
-    assert (rig.dask.calls["update"][-1], rig.called("generate")) == ((B, 3, rig.folder, ["scratch/2"]), [])
+    assert (rig.dask.calls["update"][-1], rig.called("generate")) == ((B, 3, rig.folder, TWO), [])
     rig.dask.held = set()
     await replacing
     assert (await call)[0] == B
@@ -196,13 +199,48 @@ async def test_a_replacement_loads_the_newest_weights_before_it_is_given_work(tm
 
 
 @scenario
-async def test_released_files_are_not_given_to_a_newcomer(tmp_path):
+async def test_a_newcomer_waits_for_the_next_weights_if_the_last_can_no_longer_be_had(tmp_path):
     rig = await started(tmp_path, [A], grows=True)
-    await rig.pool.load_weights(1, ["models/one/weights", "models/one-more/weights"])
-    assert await rig.pool.release_files("models/one") == ["models/one/weights"]
+    await rig.pool.load_weights(1, Update(Export(["models/one/weights"])))
+    await rig.pool.release_export()
     rig.dask.present.append(B)
     await rig.replace_lost_until(lambda: rig.pool.live == 2)
-    assert rig.dask.calls["update"][-1] == (B, 1, rig.folder, ["models/one-more/weights"])
+    await asyncio.gather(rig.generate(), rig.generate())
+    assert (rig.called("update"), rig.called("generate")) == ([A], [A, A])
+    await rig.pool.load_weights(2, TWO)
+    assert [worker for worker, *_ in await asyncio.gather(rig.generate(), rig.generate())] == [A, B]
+
+
+@scenario
+async def test_a_handover_is_sent_again_once_for_a_replacement_and_to_no_other_worker(tmp_path):
+    rig = await started(tmp_path, [A, B], trainer=[A])
+    await rig.pool.load_weights(1, handover := Update(Handover("key", A.address)))
+    assert [update for *_, update in rig.dask.calls["update"]] == [handover, Update()]
+    assert (rig.pool.all_hold(handover), rig.pool.are_all_on(A)) == (False, False)
+    rig.pool.send_again = lambda: rig.pool.load_weights(1, Update(ONE.source))
+    rig.dask.present.remove(A)
+    assert [worker for worker, *_ in await asyncio.gather(rig.generate(), rig.generate())] == [B, B]
+    assert rig.dask.calls["update"][2:] == [(B, 1, rig.folder, ONE)]
+
+
+@scenario
+async def test_no_model_is_loaded_on_a_gpu_while_the_trainer_has_it(tmp_path):
+    rig = await started(tmp_path, [A], trainer=[A], grows=True)
+    await rig.pool.sleep()
+    rig.dask.present.append(B)
+    rig.dask.held = {"create"}
+    replacing = asyncio.ensure_future(rig.replace_lost_until(lambda: rig.pool.live == 2))
+    await asyncio.sleep(0.1)
+    assert rig.called("create") == [A]
+    await rig.pool.load_weights(1, ONE)
+    while B not in rig.called("create"):
+        await settle()
+    sleeping = asyncio.ensure_future(rig.pool.sleep())
+    await settle()
+    assert not sleeping.done()
+    rig.dask.held = set()
+    await asyncio.gather(sleeping, replacing)
+    assert rig.called("sleep") == [A, A, B]
 
 
 @pytest.mark.parametrize(("grows", "live"), [(False, 1), (True, 3)])
@@ -228,14 +266,14 @@ async def test_generators_that_use_up_their_restarts_end_the_run(tmp_path):
     rig = await started(tmp_path, [A, B], max_restarts=0)
     rig.dask.errors[A, "update"] = "a bug"
     with pytest.raises(RunError, match="max_restarts is 0"):
-        await rig.pool.load_weights(1, ["scratch/1"])
+        await rig.pool.load_weights(1, ONE)
 
 
 @scenario
 async def test_evaluators_that_use_up_their_restarts_fail_only_their_own_work(tmp_path):
     rig = await started(tmp_path, [A], role=EVALUATOR, max_restarts=0)
     rig.dask.errors[A, "update"] = "a bug"
-    await rig.pool.load_weights(1, ["scratch/1"])
+    await rig.pool.load_weights(1, ONE)
     await rig.pool.replace_lost(None)
     with pytest.raises(RunError, match="max_restarts is 0"):
         await rig.generate()
@@ -247,7 +285,7 @@ async def test_generators_sleep_only_on_the_trainers_gpus_and_new_weights_wake_t
     rig = await started(tmp_path, [A], trainer=trainer)
     await rig.pool.sleep()
     await rig.pool.sleep()
-    await rig.pool.load_weights(1, [])
+    await rig.pool.load_weights(1, None)
     await rig.pool.sleep()
     assert rig.called("sleep") == sleeps
 
