@@ -54,11 +54,14 @@ def own(lm: CausalLM, targets: Targets) -> Finish:
     chosen, temperature, ids = targets.on(lm.device)
     size = max(FEWEST_STATES[lm.device.type], CHUNK // lm.module.config.get_text_config().vocab_size)
 
+    def chunk(states: Tensor, temperature: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+        return _Read.apply(_by_model(lm, states, temperature), ids)
+
     def finish(states: Tensor) -> tuple[Tensor, Tensor]:
         chunks = zip(
             *(tensor.split(size) for tensor in (states.index_select(0, chosen), temperature, ids)), strict=True
         )
-        logprobs, entropy = zip(*(checkpoint(_by_model, lm, *c, use_reentrant=False) for c in chunks), strict=True)
+        logprobs, entropy = zip(*(checkpoint(chunk, *c, use_reentrant=False) for c in chunks), strict=True)
         return torch.cat(logprobs), torch.cat(entropy)
 
     return finish
@@ -67,13 +70,35 @@ def own(lm: CausalLM, targets: Targets) -> Finish:
 def whole(lm: CausalLM, targets: Targets) -> Finish:
     """All logits at once. Only steps that were first taken so are, since chunks round differently."""
     chosen, temperature, ids = targets.on(lm.device)
-    return lambda states: _by_model(lm, states.index_select(0, chosen), temperature, ids)
+    return lambda states: _read(_by_model(lm, states.index_select(0, chosen), temperature), ids)
 
 
-def _by_model(lm: CausalLM, states: Tensor, temperature: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-    distribution = (lm.logits(states).float() / temperature[:, None]).log_softmax(-1)
+def _by_model(lm: CausalLM, states: Tensor, temperature: Tensor) -> Tensor:
+    return (lm.logits(states).float() / temperature[:, None]).log_softmax(-1)
+
+
+def _read(distribution: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
     # Not a view, of which FSDP would warn.
     return distribution.gather(1, ids[:, None])[:, 0].clone(), -(distribution.exp() * distribution).sum(-1)
+
+
+class _Read(torch.autograd.Function):
+    """`_read` as one node. An entropy with nodes of its own and no gradient would hold on to every chunk's logits."""
+
+    @staticmethod
+    def forward(ctx: Any, distribution: Tensor, ids: Tensor) -> Any:
+        ctx.save_for_backward(distribution, ids)
+        ctx.set_materialize_grads(False)
+        return _read(distribution, ids)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        (distribution, ids), (d_logprobs, d_entropy) = ctx.saved_tensors, gradients
+        if d_entropy is None:
+            total = torch.zeros_like(distribution)
+        else:
+            total = distribution.exp().mul_(distribution + 1).mul_(-d_entropy[:, None])
+        return total if d_logprobs is None else total.scatter_add_(1, ids[:, None], d_logprobs[:, None]), None
 
 
 class _Head(torch.autograd.Function):
