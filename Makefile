@@ -3,16 +3,19 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder --ignore tests/test_notebooks.py
 CPU_TORCH := torch==2.13.0+cpu
 
-.PHONY: train test test-clusters test-notebooks test-vllm test-models lint benchmark notebooks
+.PHONY: train test test-clusters test-sizes test-notebooks test-vllm test-models lint benchmark notebooks
 
 train: .venv/.core
 	$(BIN)/python -m training.run $(ARGS)
 
 test: .venv/.test
-	$(PYTEST) -m "not clusters" $(ARGS)
+	$(PYTEST) -m "not clusters and not sizes" $(ARGS)
 
 test-clusters: .venv/.test
 	$(PYTEST) -m clusters $(ARGS)
+
+test-sizes: .venv/.test
+	$(PYTEST) -m sizes $(ARGS)
 
 test-notebooks: .venv/.test
 	$(BIN)/python -m pytest tests/test_notebooks.py

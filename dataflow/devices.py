@@ -32,15 +32,25 @@ def uuids(gpus: Sequence[str]) -> tuple[str, ...]:
     return tuple(_uuid(name, present) for name in gpus) if present else ()
 
 
+def least_memory(gpus: Sequence[str]) -> int | None:
+    """The bytes of the smallest of this process's `gpus`. None if nvidia-smi does not say, as for a part of a GPU."""
+    listing = _nvidia_smi("--query-gpu=uuid,memory.total", "--format=csv,noheader,nounits")
+    mebibytes = dict(re.findall(r"(GPU-[\w-]+), *(\d+)", listing))
+    return min((int(mebibytes.get(uuid, 0)) << 20 for uuid in uuids(gpus)), default=0) or None
+
+
+def _nvidia_smi(*arguments: str) -> str:
+    try:
+        return subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, timeout=60, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ""
+
+
 def _present() -> dict[str, list[str]]:
     """The UUID of each GPU that this process may open, with those of its MIG instances."""
-    try:
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60, check=True).stdout
-    except (OSError, subprocess.SubprocessError):
-        return {}
     present: dict[str, list[str]] = {}
     instances: list[str] = []
-    for uuid in re.findall(r"\b(?:GPU|MIG)-[\w/-]+", listing):
+    for uuid in re.findall(r"\b(?:GPU|MIG)-[\w/-]+", _nvidia_smi("-L")):
         if uuid.startswith("GPU-"):
             instances = present[uuid] = []
         else:

@@ -16,20 +16,20 @@ _COMPANIONS = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*token*",
 _WANTED = ["model*.safetensors", ADAPTER, *_COMPANIONS]
 
 
-def model_folder(name: str, revision: str | None = None) -> Path:
-    """The local folder of a model, which is downloaded if `name` is a hub id."""
+def model_folder(name: str, revision: str | None = None, weights: bool = True) -> Path:
+    """The local folder of a model, which is downloaded if `name` is a hub id. Without `weights`, it need have none."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
         if name.startswith((".", "/", "~")) or name.count("/") > 1:
             raise InputError(f"model.name: there is no folder {name}")
         try:
-            folder = _download(name, revision)
+            folder = _download(name, revision, weights)
         except Exception as error:
             raise InputError(f"model.name: {name} {_why_not(error)}") from None
     if (folder / ADAPTER_CONFIG).is_file():
-        if not (folder / ADAPTER).is_file():
+        if weights and not (folder / ADAPTER).is_file():
             raise InputError(f"model.name: {name} has {ADAPTER_CONFIG} and no {ADAPTER}")
-    elif not (folder / "config.json").is_file() or not weight_files(folder):
+    elif not (folder / "config.json").is_file() or (weights and not has_weights(folder)):
         raise InputError(f"model.name: {name} is not a Hugging Face model with config.json and safetensors weights")
     return folder
 
@@ -44,6 +44,10 @@ def weight_files(folder: Path) -> list[Path]:
         return [folder / name for name in sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))]
     except (ValueError, KeyError, TypeError, AttributeError):
         raise InputError(f"model.name: {folder / INDEX} is damaged") from None
+
+
+def has_weights(folder: Path) -> bool:
+    return bool(files := weight_files(folder)) and all(file.is_file() for file in files)
 
 
 def companions(folder: Path) -> list[Path]:
@@ -64,13 +68,15 @@ def weights_fingerprint(folder: Path) -> str:
     return digest.hexdigest()[:32]
 
 
-def _download(name: str, revision: str | None) -> Path:
+def _download(name: str, revision: str | None, weights: bool) -> Path:
     from huggingface_hub import snapshot_download, try_to_load_from_cache
     from huggingface_hub.utils import disable_progress_bars
 
-    cached = isinstance(try_to_load_from_cache(name, "config.json", revision=revision), str)
-    with disable_progress_bars() if cached else nullcontext():
-        return Path(snapshot_download(name, revision=revision, allow_patterns=_WANTED, ignore_patterns="*/*"))
+    config = try_to_load_from_cache(name, "config.json", revision=revision)
+    is_quick = not weights or (isinstance(config, str) and has_weights(Path(config).parent))
+    with disable_progress_bars() if is_quick else nullcontext():
+        wanted = _WANTED if weights else _COMPANIONS
+        return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns="*/*"))
 
 
 def _why_not(error: Exception) -> str:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 COMMANDS = (
     "train",
+    "check",
     "resume",
     "eval",
     "diff",

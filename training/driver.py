@@ -35,15 +35,17 @@ def prepare(
     client: Client | None = None,
     classes: Mapping[str, type] | None = None,
     history: History | None = None,
+    weights: bool = True,
 ) -> "Driver":
     """Raises InputError for whatever is wrong with `config`, and has then changed nothing.
 
     A caller that has read the run's `history` hands it over. Timing and fault scripts give, by role, `classes` of
-    their own to run on the workers.
+    their own to run on the workers. Without `weights`, the driver is only for looking at its inputs.
     """
     folder = Folder(config.run.dir or new_directory("run"))
     before = check_target(folder)
-    inputs = read_inputs(on_client(config, client), before.pins if before else None, draws=config.fresh_per_step > 0)
+    pins, draws = before.pins if before else None, config.fresh_per_step > 0
+    inputs = read_inputs(on_client(config, client), pins, draws=draws, weights=weights)
     history = (history or History(folder)) if before else None
     if history:
         check_resume(inputs, history)

@@ -31,6 +31,12 @@ class Inputs:
     evaluates: bool
     """Whether there is anything to evaluate with: held-out prompts, or a command."""
 
+    @property
+    def prompt_sets(self) -> dict[str, Prompts]:
+        """Every set of prompts, by the key that names it."""
+        train = {"data.train": self.prompts} if self.prompts else {}
+        return train | {f"data.eval.{name}": prompts for name, prompts in self.eval_sets.items()}
+
     def fits(self, prompts: Prompts, index: int) -> bool:
         """Whether a prompt is short enough to be played. If it cannot be rendered, an InputError names its row."""
         try:
@@ -45,7 +51,7 @@ class Inputs:
 
     def notes(self) -> list[str]:
         """What to tell the user about the prompts and the chat template."""
-        sets = [prompts for prompts in (self.prompts, *self.eval_sets.values()) if prompts]
+        sets = self.prompt_sets.values()
         about_rows = [note for prompts in sets for note in prompts.notes]
         return about_rows + self.episodes.notes(rows_have_tools=any(prompts.has_tools for prompts in sets))
 

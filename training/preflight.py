@@ -14,7 +14,7 @@ from rollout.model.source import check_model, starting_folder
 from rollout.rewards import scorer
 from storage.errors import InputError
 from storage.events import Pins
-from storage.models import model_folder, weights_fingerprint
+from storage.models import has_weights, model_folder, weights_fingerprint
 from training.algorithms.advantages import load_advantage
 from training.algorithms.presets import LOSS_NAMES
 from training.config.keys import Config
@@ -34,11 +34,13 @@ def read_inputs(
     draws: bool = True,
     evaluates: bool = True,
     recorded: dict[str, str] | None = None,
+    weights: bool = True,
 ) -> Inputs:
     """Read what `config` names, or raise InputError.
 
     The training prompts are read if the run `draws` them, and the held-out ones if it `evaluates`. `before` holds what
-    an earlier driver pinned. Files whose text is `recorded` are not read again.
+    an earlier driver pinned. Files whose text is `recorded` are not read again. Without `weights`, the model's are
+    not downloaded and need not be there.
     """
     data, rollout = config.data, config.rollout
     if draws and not data.train:
@@ -52,18 +54,16 @@ def read_inputs(
 
     prompts = Prompts(train_sources, data, code) if draws else None
     eval_sets = {name: Prompts([source], data, code, name) for name, source in eval_sources.items()}
-    by_key = {"data.train": prompts} if prompts else {}
-    by_key |= {f"data.eval.{name}": found for name, found in eval_sets.items()}
     if sources:
-        _check_rewards(config, code, by_key.values())
+        _check_rewards(config, code, filter(None, [prompts, *eval_sets.values()]))
     _check_objective(config, code)
     _check_extras(config, samples=bool(sources))
 
     name = config.model.name
     name = os.path.abspath(os.path.expanduser(name)) if Path(name).expanduser().is_dir() else name
     revision = before.revision if before and before.model == name else None
-    revision = None if os.path.isdir(name) else model_folder(name, revision).name
-    folder = starting_folder(name, revision)
+    revision = None if os.path.isdir(name) else model_folder(name, revision, weights).name
+    folder = starting_folder(name, revision, weights)
     template = _read_template(data.chat_template)
     chat = Chat.load(str(folder), template, data.chat_template_args)
     if not before or before.model != name:
@@ -71,7 +71,8 @@ def read_inputs(
     pins = Pins(
         model=name,
         revision=revision,
-        weights=weights_fingerprint(folder),
+        # Weights that are not at hand are taken to be those that were pinned.
+        weights=before.weights if before and not has_weights(folder) else weights_fingerprint(folder),
         tokenizer=chat.fingerprint,
         data=prompts.fingerprint if prompts else None,
     )
@@ -86,9 +87,14 @@ def read_inputs(
         eval_sets=eval_sets,
         evaluates=evaluates and bool(eval_sets or config.eval.command),
     )
-    for key, found in by_key.items():
+    for key, found in inputs.prompt_sets.items():
         _check_some_fit(inputs, key, found)
     return inputs
+
+
+def spread(prompts: Prompts, most: int) -> range:
+    """The indexes of at `most` so many prompts, from all over the set."""
+    return range(0, len(prompts), math.ceil(len(prompts) / most))
 
 
 def _read_template(given: str | None) -> str | None:
@@ -125,14 +131,14 @@ def _check_extras(config: Config, samples: bool) -> None:
 def _check_some_fit(inputs: Inputs, key: str, prompts: Prompts) -> None:
     """A prompt that the chat template refuses costs only itself, unless there is no other kind."""
     refusals = []
-    for index in (spread := range(0, len(prompts), math.ceil(len(prompts) / _PROMPTS_TRIED))):
+    for index in (tried := spread(prompts, _PROMPTS_TRIED)):
         try:
             if inputs.fits(prompts, index):
                 return
             overlong = prompts[index]
         except InputError as error:
             refusals.append(error)
-    if len(refusals) == len(spread):
+    if len(refusals) == len(tried):
         raise refusals[0]
     raise InputError(
         f"every prompt of {key} is too long: one has at least {inputs.episodes.prompt_tokens(overlong)} tokens, "

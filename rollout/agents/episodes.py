@@ -68,10 +68,14 @@ class Episodes:
         has_turns = config.max_turns > 1 and bool(config.env or config.agent)
         return list(checks.notes(self._chat, has_tools=self._calls_tools or rows_have_tools, has_turns=has_turns))
 
+    def render(self, prompt: Prompt) -> str:
+        """The prompt in the chat template, with the schemas of its tools."""
+        rendered = is_kept_as_rendered(prompt.messages, self._rendered(prompt))
+        return self._chat.render(prompt.messages, self._tools.showing(prompt.tools).schemas, rendered=rendered)
+
     def prompt_tokens(self, prompt: Prompt) -> int:
         """The length of the prompt as the model sees it, tool schemas included. Far past the context, a lower bound."""
-        rendered = is_kept_as_rendered(prompt.messages, self._rendered(prompt))
-        text = self._chat.render(prompt.messages, self._tools.showing(prompt.tools).schemas, rendered=rendered)
+        text = self.render(prompt)
         return self._chat.overflow(text) or len(self._chat.tokenize(text))
 
     async def run(self, prompt: Prompt, generator: Generator, sampling: Sampling) -> Rollout:

@@ -11,27 +11,35 @@ from storage.errors import InputError
 from storage.models import ADAPTER, ADAPTER_CONFIG, companions, model_folder, weight_files, weights_fingerprint
 
 
-def starting_folder(name: str, revision: str | None = None) -> Path:
-    """The model's own folder, or for a PEFT adapter that of the merged model, which each machine makes once."""
-    folder = model_folder(name, revision)
+def starting_folder(name: str, revision: str | None = None, weights: bool = True) -> Path:
+    """The model's own folder, or for a PEFT adapter that of the merged model, which each machine makes once.
+
+    Without `weights`, none are downloaded or merged, and only the folder's config and tokenizer can be relied on.
+    """
+    folder = model_folder(name, revision, weights)
     if not (folder / ADAPTER_CONFIG).is_file():
         return folder
     from huggingface_hub import cached_assets_path
     from huggingface_hub.utils import WeakFileLock
 
-    base = folder if weight_files(folder) else _base_of(folder)
-    digest = hashlib.sha256(weights_fingerprint(base).encode())
-    for file in (folder / ADAPTER, folder / ADAPTER_CONFIG, *companions(base), *companions(folder)):
+    base = folder if weight_files(folder) else _base_of(folder, weights)
+    digest = hashlib.sha256(weights_fingerprint(base).encode() if weights else b"")
+    for file in (*[folder / ADAPTER] * weights, folder / ADAPTER_CONFIG, *companions(base), *companions(folder)):
         with file.open("rb") as stream:
             digest.update(hashlib.file_digest(stream, "sha256").digest())
     merged = cached_assets_path("rollbook", "merged", "adapters") / digest.hexdigest()[:32]
     with WeakFileLock(merged.with_suffix(".lock")):
         if not merged.exists():
-            from rollout.model.merging import merge
-
             _check_unquantised(name, base)
             with tempfile.TemporaryDirectory(dir=merged.parent) as scratch:
-                merge(base, folder, out := Path(scratch, "model"))
+                out = Path(scratch, "model")
+                if weights:
+                    from rollout.model.merging import merge
+
+                    merge(base, folder, out)
+                else:
+                    out.mkdir()
+                    shutil.copyfile(base / "config.json", out / "config.json")
                 # The adapter may have brought a tokenizer or a chat template of its own.
                 for file in (*companions(base), *companions(folder)):
                     if file.name != "config.json":
@@ -73,10 +81,11 @@ def _check_unquantised(name: str, folder: Path) -> None:
             )
 
 
-def _base_of(adapter: Path) -> Path:
+def _base_of(adapter: Path, weights: bool) -> Path:
     settings = _read(adapter / ADAPTER_CONFIG)
     try:
-        return starting_folder(settings.get("base_model_name_or_path") or "./unnamed", settings.get("revision"))
+        name = settings.get("base_model_name_or_path") or "./unnamed"
+        return starting_folder(name, settings.get("revision"), weights)
     except (InputError, RecursionError) as error:
         raise InputError(
             f"model.name: {adapter} is an adapter, and the base_model_name_or_path in its {ADAPTER_CONFIG} does not "

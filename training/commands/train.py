@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", metavar="[RECIPE] KEY=VALUE", help="a value is TOML, or else text")
-    parser.epilog = "recipes:\n" + "\n".join(f"  {name:12}{about}" for name, about in recipes().items())
+    parser.epilog = "recipes:\n" + "\n".join(f"  {name:15}{about}" for name, about in recipes().items())
 
 
 def run(args: argparse.Namespace) -> int:

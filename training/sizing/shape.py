@@ -11,7 +11,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.pytorch_utils import Conv1D
 
 from rollout.engines import LOADING
-from rollout.model.capabilities import other_layers
 from rollout.model.loading import without_towers
 from storage.errors import InputError
 
@@ -31,8 +30,9 @@ class Layer:
     in_float32: int
     """Those of a recurrence."""
     cached: int
-    """The numbers of a token's key and value, in a generator."""
+    """The numbers of a token's key and value. Only the builtin engine counts them for a recurrent layer too."""
     window: int | None
+    recurrent: bool
     state: int
     """The numbers that a recurrence holds for a sequence, however long."""
 
@@ -49,7 +49,11 @@ class Shape:
     key_heads: int
     bare_head: bool
     """Whether the logits are one matrix product."""
-    recurrent: bool
+    context: int
+
+    @property
+    def recurrent(self) -> bool:
+        return any(layer.recurrent for layer in self.layers)
 
     @property
     def parameters(self) -> int:
@@ -91,7 +95,7 @@ def _shape(folder: str, _contents: bytes) -> Shape:
         heads=heads,
         key_heads=getattr(text, "num_key_value_heads", None) or heads,
         bare_head=head.bias is None and not changes_logits,
-        recurrent=bool(other_layers(text)),
+        context=getattr(text, "max_position_embeddings", None) or 1 << 20,
     )
 
 
@@ -123,8 +127,9 @@ def _layer(layer: nn.Module, number: int, text: Any) -> Layer:
         normed=normed,
         inner=inner,
         in_float32=in_float32,
-        cached=_key_and_value(own) if attends else 0,
+        cached=_key_and_value(own),
         window=getattr(text, "sliding_window", None) if kind in (None, "sliding_attention") else None,
+        recurrent=not attends,
         state=state,
     )
 

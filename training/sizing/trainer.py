@@ -1,5 +1,6 @@
 """A trainer rank's peak memory. Layers count as torch runs them uncompiled, which keeps the most."""
 
+import math
 from dataclasses import dataclass
 
 from training.config.keys import Config
@@ -57,9 +58,10 @@ class _Rank:
         shape = self._shape
         before = resting + gradients + self._gathered(shape.outside)
         after_forward = self._after_forward(before)
+        logits, chunk = self._head(after_forward)
         head_gradient = 0 if self._lora else self._size * shape.head
         largest = max(shape.layers, key=self._kept)
-        in_head = after_forward + self._gathered(largest.parameters) + self._logits() + 2 * head_gradient
+        in_head = after_forward + logits + chunk + 2 * head_gradient
         in_layer = after_forward + head_gradient + self._backward(largest)
         in_embedding = before + self._reducing(0 if self._lora else shape.outside)
         return max(in_head, in_layer, in_embedding)
@@ -99,12 +101,19 @@ class _Rank:
         """Whole gradients in the compute type, and their float32 copy in FSDP's buffer."""
         return parameters * (self._size + FLOAT32 * self._managed)
 
-    def _logits(self) -> int:
-        """A chunk's logits exist in up to five float32 forms during its backward pass."""
+    def _head(self, used: int) -> tuple[int, int]:
+        """What the head keeps of its chunks of logits once `used` bytes are taken, and what it needs to work on one."""
         shape = self._shape
-        if not shape.bare_head:
-            chunk, kept = max(heads.CHUNK, heads.FEWEST_STATES["cuda" if self._gpu else "cpu"] * shape.vocabulary), 0
-        else:
-            chunk, kept = (compiled.CHUNK, 0) if self._gpu else (heads.CHUNK, heads.KEPT)
         every = self._tokens * shape.vocabulary
-        return FLOAT32 * (5 * min(every, chunk) + min(every, kept))
+        if not shape.bare_head:
+            fewest = heads.FEWEST_STATES["cuda" if self._gpu else "cpu"]
+            chunk, kept = min(every, max(heads.CHUNK, fewest * shape.vocabulary)), 0
+        elif self._gpu:
+            chunk = every // (count := math.ceil(every / compiled.CHUNK))
+            # The other chunks' logprobs, while there is room.
+            room = max(0, activations.KEPT_SHARE * self._gpu - used)
+            kept = chunk * min(count - 1, math.ceil(room / (FLOAT32 * chunk)))
+        else:
+            chunk, kept = min(every, heads.CHUNK), min(every, heads.KEPT)
+        # The logprobs, and a gradient before and after the softmax.
+        return FLOAT32 * kept, FLOAT32 * 3 * chunk
