@@ -16,6 +16,8 @@ BENCHMARKS = {
     "driver": "pipeline:driver",
     "publishing": "publishing:size",
     "store": "store:scale",
+    "balance": "ranks:balance",
+    "loading": "ranks:loading",
     "gpu": "gpu:compare",
 }
 ON_REQUEST = {"rollouts": "learning:rollouts", "chaos": "chaos:full"}

@@ -4,10 +4,11 @@ They never become garbage. Yet looking at them is a seventh of the time to impor
 stops the process for a third of a second.
 """
 
+import ctypes
 import gc
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Literal
 
 _RARELY = 200_000
@@ -59,3 +60,9 @@ class Freezer:
             self._frozen = "nothing"
             gc.unfreeze()
         gc.collect()
+
+
+def trim_heap() -> None:
+    """Give the heap's free pages back to the system, where the C library can."""
+    with suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks import chaos, gpu, measure
+from benchmarks import chaos, gpu, measure, ranks
 
 
 @pytest.mark.clusters
@@ -11,6 +11,20 @@ def test_a_short_chaos_run_loses_nothing(tiny_model, client, tmp_path):
     tally = chaos.Tally()
     chaos.shake(tmp_path / "chaos", tiny_model, 0, 1, 5, 3, tally, client, mistakes=["stray files"])
     assert (tally.sent.total(), len(tally.mistakes), min(tally.mistakes.values()) > 0) == (5, 2, True)
+
+
+@pytest.mark.clusters
+def test_sixteen_ranks_are_busy_on_long_tailed_answers_and_each_reads_a_sixteenth(tmp_path):
+    found = measure.apart(ranks.dealt, str(tmp_path), 0)
+    assert found["in order"]["busy"] < 70 < 95 <= found["balanced"]["busy"]
+    assert found["balanced"]["read"] == 1024 / 16
+
+
+@pytest.mark.clusters
+def test_each_of_two_ranks_needs_about_half_the_memory_to_load_a_mixture(tmp_path):
+    one, two = ranks.load_peaks(str(tmp_path), 0)
+    # Its weights alone are over 450 MB in float32.
+    assert one > 450 and two < 0.7 * one
 
 
 def test_the_gpu_benchmark_runs(tmp_path):

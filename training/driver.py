@@ -122,7 +122,9 @@ class Driver:
         pools.add(GENERATOR, policy=policy, grows=self._samples and config.rollout.workers is None)
         # These count their own failures, so that a failing evaluator cannot end the training.
         pools.add(EVALUATOR, at_most=config.eval.max_concurrent)
-        return Trainer(cluster, policy, self._classes.get(TRAINER), self.inputs), pools
+        history = self.session.history
+        last = history.outcomes[history.step].execution if history and history.step else None
+        return Trainer(cluster, policy, self._classes.get(TRAINER), self.inputs, last), pools
 
     async def _load_models_and_open(self, cluster: RunCluster, trainer: Trainer, pools: RolePools) -> Writer:
         """A new run's directory is made once its models have loaded. An older driver is fenced before they do."""

@@ -4,7 +4,7 @@
     sync       the trainer's weights, the last sync          a step's slots in admission
     plan       the next groups in the order of admission     nothing: they train where they are
     train      its plan to be committed                      the next sync, once its outcome is committed
-    save       that outcome                                  the evaluator, if the model is due
+    save       that outcome                                  the evaluator and the next outcome, if a model is due
 
 With max_staleness = 0 each stage waits for the one before. Above 0, syncs and rollouts go on behind the trainer.
 """
@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 from storage import tables
 from storage.dumps import recorder
-from storage.events import Planned, Saved, Trained
+from storage.events import Planned, Trained
 from storage.plan import Plan
 from storage.writer import Writer
 from training.checkpoints import Checkpointer
@@ -49,15 +49,17 @@ class Loop:
     async def run(self) -> None:
         await self._resume()
         first = self.writer.history.step + 1
-        changed, model = first > 1, None
+        changed, evaluate = first > 1, False
+        # Generators that are not kept in step with the trainer have only the saved model to evaluate.
+        wait = bool(self.evaluator and self.evaluator.borrows_generators and not self.weight_sync)
         self.progress.lap()
         for step in range(first, self.steps + 1):
-            await self._sync(step - 1, changed, model)
+            await self._sync(step - 1, changed, evaluate)
             recorder.set_step(step)
             changed = await self._plan_and_train(step)
             with self.progress.phase("save"):
-                model = await self.checkpointer.save_due(step)
-        await self._finish(model)
+                evaluate = await self.checkpointer.save_due(step, wait)
+        await self._finish(evaluate)
 
     async def _resume(self) -> None:
         """Bring the trainer to the log's last step, and do whatever the last driver left undone.
@@ -67,30 +69,31 @@ class Loop:
         history = self.writer.history
         await self.pools.sleep()
         await self.trainer.catch_up(self.writer)
-        await self.checkpointer.save_due(history.step)
+        await self.checkpointer.save_due(history.step, wait=True)
         if self.evaluator:
             self.progress.doing = "evaluate"
             self.evaluator.report_finished()
-            for step, model in pending(history).items():
-                await self._evaluate(step, model)
+            for step in pending(history):
+                await self._evaluate(step)
+            await self.pools.sleep()
 
-    async def _sync(self, version: int, changed: bool, model: Saved | None) -> None:
-        """Bring the generators to `version`, let more groups start, and evaluate its `model` if one is due."""
+    async def _sync(self, version: int, changed: bool, evaluate: bool) -> None:
+        """Bring the generators to `version`, let more groups start, and `evaluate` it if that is due."""
 
         async def release_and_evaluate() -> None:
             self.plans.release()
-            if model:
-                await self._evaluate(version, model)
+            if evaluate:
+                await self._evaluate(version)
 
         if self.weight_sync and self.asynchronous:
             await self.weight_sync.sync_in_background(version, changed, then=release_and_evaluate)
             return
         if self.weight_sync:
             await self.weight_sync.sync(version, changed)
-        if model:
+        if evaluate:
             # Before the next batch is admitted, so that the two never share an engine's step.
             with self.progress.phase("evaluate"):
-                await self._evaluate(version, model)
+                await self._evaluate(version)
         self.plans.release()
 
     async def _plan_and_train(self, step: int) -> bool:
@@ -109,10 +112,13 @@ class Loop:
         with self.progress.phase("train"):
             await self.pools.sleep()
             required = self.plans.execution(step)
-            if required and required.ranks != self.trainer.ranks:
+            if required and not self.trainer.is_laid_out_as(required):
+                await self.checkpointer.finish_export()
                 await self.checkpointer.checkpoint(step - 1, wait=True)
-                await self.trainer.resize(required.ranks)
+                await self.trainer.lay_out_as(required)
             result, execution = await self.trainer.train(planned, required)
+            if await self.checkpointer.finish_export():
+                result, execution = await self.trainer.train(planned, required)
         if not result.finite:
             skipped = result.applied.count(False)
             self.trainer.record_incident(f"the gradient was not finite, so {skipped} update(s) were skipped")
@@ -131,23 +137,25 @@ class Loop:
         self.progress.report(StepDone(step, metrics, [(plan.files[row.file], row.row) for row in sample]))
         return changed
 
-    async def _evaluate(self, step: int, model: Saved | None) -> None:
-        """Evaluate a step's `model`, or with None the starting one. This waits only if that takes the generators."""
+    async def _evaluate(self, step: int) -> None:
+        """Evaluate the model of `step`. This waits only if that takes the generators."""
 
         async def job(evaluator: Evaluator) -> None:
-            await evaluator.evaluate(step, model)
+            held = evaluator.borrows_generators and self.weight_sync and self.weight_sync.generators.version == step
+            await evaluator.evaluate(step, None if held else await self.checkpointer.model(step))
             self.checkpointer.prune()
 
         if self.evaluator and self.evaluator.borrows_generators:
+            await self.trainer.sleep()
             await job(self.evaluator)
         elif self.evaluator:
             self._evaluations.add(task := self.tasks.create_task(job(self.evaluator)))
             task.add_done_callback(self._evaluations.discard)
 
-    async def _finish(self, last_model: Saved | None) -> None:
+    async def _finish(self, evaluate: bool) -> None:
         if self.weight_sync:
             await self.weight_sync.wait()
         self.progress.doing = "evaluate"
-        if last_model:
-            await self._evaluate(last_model.step, last_model)
+        if evaluate:
+            await self._evaluate(self.steps)
         await asyncio.gather(*self._evaluations)

@@ -1,15 +1,16 @@
 """Hugging Face models on this worker's device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
+from safetensors import safe_open
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.utils import logging
 
+from rollout.model.tensor_file import TYPES
 from storage.errors import InputError
 from storage.models import weight_files
 
@@ -41,12 +42,9 @@ def load_hollow(folder: str) -> Any:
 
     def load(auto: Any, config: Any, options: dict[str, Any]) -> Any:
         cls, text = auto._model_mapping[type(config)], config.get_text_config()
-        stored: dict[str, Tensor] = {}
-        for file in weight_files(Path(folder)):
-            for name, mapped in load_file(file).items():
-                # An embedding and a head that are both stored are tied only if their values are equal.
-                may_be_tied = mapped.ndim == 2 and len(mapped) == text.vocab_size
-                stored[name] = mapped if may_be_tied else mapped.to("meta").as_subclass(_Unread)
+        stored = {
+            name: tensor for file in weight_files(Path(folder)) for name, tensor in _unread(file, text.vocab_size)
+        }
         config = text if cls.config_class is type(text) else config
         return cls.from_pretrained(None, config=config, state_dict=stored, dtype="auto", use_kernels=False, **options)
 
@@ -57,6 +55,18 @@ def load_hollow(folder: str) -> Any:
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, zeros.setdefault(id(tensor), zero))
     return model
+
+
+def _unread(file: Path, vocabulary: int) -> Iterator[tuple[str, Tensor]]:
+    types = {name: dtype for dtype, name in TYPES.items()}
+    with safe_open(file, "pt") as tensors:
+        for name in tensors.offset_keys():
+            shape, dtype = (stored := tensors.get_slice(name)).get_shape(), types[stored.get_dtype()]
+            if len(shape) == 2 and shape[0] == vocabulary:
+                # Mapped, because an embedding and a head that are both stored are tied only if they are equal.
+                yield name, tensors.get_tensor(name)
+            else:
+                yield name, torch.empty(shape, dtype=dtype, device="meta").as_subclass(_Unread)
 
 
 class _Unread(Tensor):

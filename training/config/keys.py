@@ -165,6 +165,8 @@ class ReplayConfig(Section):
 class CheckpointConfig(Section):
     every: int = Field(50, ge=1)
     """Steps between checkpoints. One is also written at the last step."""
+    minutes: float = Field(30, gt=0)
+    """A checkpoint is also written after any step that ends this long after the last one."""
     keep: int = Field(2, ge=1)
     """How many checkpoints, and how many models, are kept. The best model and those awaiting evaluation are too."""
 

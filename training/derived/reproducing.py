@@ -108,7 +108,8 @@ class PlanCopier:
             writer.commit(Generated(parts=some))
 
     def execution(self, step: int) -> Execution | None:
-        return None if self._keys & {"workers", "micro_batch_tokens"} else self._source.outcomes[step].execution
+        changed = self._keys & {"workers", "replicas", "micro_batch_tokens"}
+        return None if changed else self._source.outcomes[step].execution
 
     def plan_without(self, rows: RowsTooLongError) -> tuple[Planned, Plan]:
         raise RunError(f"{rows}, and without it this would not be the original's step")

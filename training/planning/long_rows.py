@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from storage.errors import RunError
 from storage.folder import Folder
 from storage.ledger import Verdict
-from training.workers.memory import trained_lengths
+from training.workers.memory import ADVICE, trained_lengths
 
 EMPTIED_STEPS = 3
-ADVICE = "lower rollout.max_new_tokens or data.max_prompt_tokens, or set train.cpu_offload or more train.workers"
 
 
 class LongRows:

@@ -1,7 +1,7 @@
 """A Hugging Face model, sharded by FSDP2, that gives logprobs for stored rows."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.tensor import DTensor
 
+from dataflow.collector import trim_heap
 from rollout.model import attention, products
 from rollout.model.capabilities import had_trees_in_format_1, try_trees
 from rollout.model.causal_lm import CausalLM
@@ -71,8 +72,12 @@ class Policy:
         # Whatever uses those two must do so within a call of this, for which FSDP gathers them.
         module.gathered = lambda work: work()
         register_fsdp_forward_method(module, "gathered")
-        self._lm = self._observe(lambda: CausalLM(module, device))
-        self.trees = self._observe(lambda: try_trees(self._lm))
+        with ExitStack() as hooks:
+            # What FSDP sets up at a layer's first gather splits the heap's free blocks, so the next cannot use them.
+            for layer in layers if self.shards > 1 and not on_gpu else []:
+                hooks.enter_context(layer.register_forward_hook(lambda *_: trim_heap()))
+            self._lm = self._observe(lambda: CausalLM(module, device))
+            self.trees = self._observe(lambda: try_trees(self._lm))
         for layer in layers:
             if on_gpu and setup.compile and not self.trees.why_not:
                 layer.forward = compiled.fused(layer.forward)

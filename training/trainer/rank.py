@@ -63,9 +63,8 @@ class Rank:
         return self._ip, port
 
     def memory(self) -> int:
-        """The bytes of this rank's GPU, or of its machine."""
-        on_gpu = self._device.type == "cuda"
-        return torch.cuda.get_device_properties(self._device).total_memory if on_gpu else psutil.virtual_memory().total
+        """The bytes of this rank's GPU, or 0."""
+        return torch.cuda.get_device_properties(self._device).total_memory if self._device.type == "cuda" else 0
 
     def join(self, ip: str, port: int, watched: list[str], replicas: int = 1) -> str | None:
         """Form the process group and load the starting model. Returns why it gets plain rows, if it does."""

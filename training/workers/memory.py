@@ -7,6 +7,9 @@ import numpy as np
 from storage import tables
 from storage.errors import RunError
 from storage.folder import File, Folder
+from training.inputs import Inputs
+
+ADVICE = "lower rollout.max_new_tokens or data.max_prompt_tokens, or set train.cpu_offload or more train.workers"
 
 
 class RowsTooLongError(RunError):
@@ -50,6 +53,22 @@ class MemoryLimits:
 
     def fitted(self) -> None:
         self._failures = 0
+
+
+def row_to_try(inputs: Inputs, micro_batch_tokens: int, on_gpu: bool) -> int:
+    """The length of the row that the trainer tries at the start, or 0.
+
+    On a CPU that can take longer than a step, so it is done only where a reply may outgrow a micro-batch.
+    """
+    long = on_gpu or inputs.config.rollout.max_new_tokens > micro_batch_tokens
+    return inputs.longest_row if long and inputs.prompts else 0
+
+
+def does_not_fit(length: int) -> str:
+    return (
+        f"The settings allow a row of {length:,} tokens, and the trainer has no memory for one. Rows that do not fit "
+        f"will be left out. To train them, {ADVICE}. `rollbook check` says what would fit."
+    )
 
 
 def trained_lengths(folder: Folder, rows: Sequence[tuple[File, int]]) -> list[int]:

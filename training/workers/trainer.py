@@ -18,9 +18,11 @@ from training.inputs import Inputs
 from training.trainer.messages import MICRO_BATCH_TOKENS, PolicySetup, Result
 from training.workers.cluster import RunCluster
 from training.workers.failures import FailurePolicy, out_of_memory
-from training.workers.memory import MemoryLimits, trained_lengths
+from training.workers.memory import MemoryLimits, does_not_fit, row_to_try, trained_lengths
+from training.workers.replicas import Replicas, by_machine
 
 T = TypeVar("T")
+Kind = Literal["checkpoint", "model"]
 
 
 class _Taking(NamedTuple):
@@ -34,7 +36,10 @@ class _Taking(NamedTuple):
 class Trainer:
     """The trainer's ranks as one object. It owns their worker group, and keeps it at the log's last step."""
 
-    def __init__(self, cluster: RunCluster, policy: FailurePolicy, cls: type | None, inputs: Inputs) -> None:
+    def __init__(
+        self, cluster: RunCluster, policy: FailurePolicy, cls: type | None, inputs: Inputs, last: Execution | None
+    ) -> None:
+        """`last` is how the run's newest step was taken, if it has one."""
         self._cluster, self._policy, self._cls, self._config = cluster, policy, cls or _rank, inputs.config
         config = inputs.config
         self._setup = PolicySetup(
@@ -50,11 +55,14 @@ class Trainer:
             chat_template=inputs.chat_template,
         )
         self._packing: Literal["trees", "rows"] = "trees"
-        self._workers = cluster.layout.roles[TRAINER]
+        self._workers = by_machine(cluster.layout.roles[TRAINER])
         self._wanted = len(self._workers)
         self.micro_batch_tokens = (
             config.train.micro_batch_tokens or MICRO_BATCH_TOKENS["gpu" if self._workers[0].gpus else "cpu"]
         )
+        self._replicas = Replicas(inputs, self._workers, last)
+        self._untried = row_to_try(inputs, self.micro_batch_tokens, on_gpu=bool(self._workers[0].gpus))
+        self._asleep = False
         self._memory = MemoryLimits()
         self._past_memory = MemoryLimits()
         """For steps that are rolled forward, whose rounding a ceiling would change. Lowered only if they do not fit."""
@@ -66,7 +74,9 @@ class Trainer:
         """Whether the group has reached the log's last step."""
 
     async def start(self) -> None:
-        """Load the starting model. This needs no run directory."""
+        """Load the starting model, and try the longest row on it. This needs no run directory."""
+        while self._untried:
+            await self.with_recovery(self._try_longest_row)
         await self.with_recovery(lambda group: asyncio.sleep(0))
 
     async def catch_up(self, writer: Writer) -> None:
@@ -74,15 +84,20 @@ class Trainer:
         self._writer, self._current = writer, False
         await self.start()
 
-    @property
-    def ranks(self) -> int:
-        return self._wanted
-
-    async def resize(self, ranks: int) -> None:
-        """Go on with `ranks` of the workers that were laid out."""
+    async def go_back(self) -> None:
+        """Forget whatever the ranks have done since the log's last outcome."""
         if self._group:
             await self._cluster.close(self._group)
-            self._group, self._workers, self._wanted = None, self._cluster.layout.roles[TRAINER][:ranks], ranks
+        self._group = None
+
+    def is_laid_out_as(self, execution: Execution) -> bool:
+        return (self._wanted, self._replicas.wanted) == (execution.ranks, execution.replicas)
+
+    async def lay_out_as(self, execution: Execution) -> None:
+        """Go on with as many of the workers that were laid out, in as many replicas."""
+        await self.go_back()
+        self._workers = by_machine(self._cluster.layout.roles[TRAINER][: execution.ranks])
+        self._wanted, self._replicas.wanted = execution.ranks, execution.replicas
 
     async def train(self, planned: Planned, required: Execution | None = None) -> tuple[Result, Execution]:
         """Take a committed step, executed as `required` or else as the config says. Also returns how it was.
@@ -111,7 +126,14 @@ class Trainer:
     async def sleep(self) -> None:
         """Give the GPUs that the ranks share with generators over to them, until the next call that needs them."""
 
-    async def save(self, what: Literal["checkpoint", "model"], step: int) -> Saved:
+        async def work(group: WorkerGroup) -> None:
+            await self._cluster.call(group, group.sleep())
+            self._asleep = True
+
+        if self._shares_gpus() and not self._asleep:
+            await self.with_recovery(work)
+
+    async def save(self, what: Kind, step: int) -> Saved:
         """Write the present state, durably. It is not yet committed."""
 
         async def work(group: WorkerGroup) -> Saved:
@@ -119,17 +141,17 @@ class Trainer:
 
         return await self.with_recovery(work)
 
-    async def begin_checkpoint(self, step: int) -> Callable[[], Awaitable[Saved | None]]:
-        """Write a checkpoint, and return what makes it durable while training goes on. A lost rank loses it."""
+    async def begin_save(self, what: Kind, step: int) -> Callable[[], Awaitable[Saved | None]]:
+        """Write the present state, and return what makes it durable while training goes on. A lost rank loses it."""
 
         async def work(group: WorkerGroup) -> tuple[WorkerGroup, str]:
-            return group, await self._write(group, "checkpoint", step)
+            return group, await self._write(group, what, step)
 
         group, path = await self.with_recovery(work)
 
         async def finish() -> Saved | None:
             try:
-                return await self._seal(group, "checkpoint", step, path)
+                return await self._seal(group, what, step, path)
             except WorkerError as error:
                 if "OSError" in error.kinds:
                     self._cluster.report_failure(error, self._policy)
@@ -140,20 +162,40 @@ class Trainer:
     def record_incident(self, message: str, recovered_in: float | None = None) -> None:
         self._cluster.record_incident(TRAINER, None, message, recovered_in)
 
+    def _shares_gpus(self) -> bool:
+        return self._cluster.layout.shared and bool(self._workers[0].gpus)
+
+    async def _try_longest_row(self, group: WorkerGroup) -> None:
+        """A failure is only a warning: the run's answers may never be so long, and those that are will be left out."""
+        cluster, length, self._untried = self._cluster, self._untried, 0
+        cluster.progress.doing = f"trying a row of {length:,} tokens"
+        try:
+            await cluster.call(group, group.try_row(length, self._config.train.kl > 0))
+        except WorkerError as raised:
+            error = await self._blame(raised)
+            if not (out_of_memory(error) or (isinstance(error, WorkerLostError) and not self._workers[0].gpus)):
+                raise
+            if self._replicas.give_up():
+                self._untried = length
+            else:
+                cluster.progress.warn(does_not_fit(length))
+            await cluster.discard(group, error)
+            self._group, self._workers = None, await self._replacements()
+
     async def _write(self, group: WorkerGroup, what: str, step: int) -> str:
         path = self._cluster.folder.sign(f"{what}s/step-{step:06}-{unique()}")
         await self._cluster.call(group, group.save(self._cluster.folder, what, path))
         return path
 
-    async def _seal(self, group: WorkerGroup, what: Literal["checkpoint", "model"], step: int, path: str) -> Saved:
+    async def _seal(self, group: WorkerGroup, what: Kind, step: int, path: str) -> Saved:
         files: list[list[File]] = await self._cluster.call(group, group.seal(self._cluster.folder, path))
         return Saved(what=what, step=step, path=path, files=[file for own in files for file in own])
 
     def _possible(self, execution: Execution, memory: MemoryLimits) -> Execution:
         tokens = memory.allow(execution.micro_batch_tokens)
         packing = execution.packing and ("rows" if self._packing == "rows" else execution.packing)
-        possible = {"ranks": len(self._workers), "micro_batch_tokens": tokens, "packing": packing}
-        return execution.model_copy(update=possible)
+        possible = {"ranks": len(self._workers), "replicas": self._replicas.among(len(self._workers))}
+        return execution.model_copy(update=possible | {"micro_batch_tokens": tokens, "packing": packing})
 
     async def with_recovery(self, work: Callable[[WorkerGroup], Awaitable[T]]) -> T:
         """Do `work` on ranks that are current. After each failure that the policy allows, form them and try again."""
@@ -168,6 +210,9 @@ class Trainer:
                     message = f"formed again with {len(group)} rank(s)"
                     self.record_incident(message, recovered_in=time.monotonic() - failed_at)
                     failed_at = None
+                if self._asleep:
+                    await self._cluster.call(group, group.wake())
+                    self._asleep = False
                 return await work(group)
             except WorkerError as raised:
                 failed_at, error = failed_at or time.monotonic(), await self._blame(raised)
@@ -184,6 +229,9 @@ class Trainer:
                 self._ask_for_less(doing)
 
     def _ask_for_less(self, step: _Taking) -> None:
+        if self._replicas.give_up():
+            self.record_incident("sharding over all the ranks")
+            return
         plan = Plan.read(self._cluster.folder, step.planned.plan)
         needs_advantage = Objective(**plan.settings).needs_advantage
         rows = [(plan.files[row.file], row.row) for row in plan.rows if row.advantage or not needs_advantage]
@@ -214,7 +262,7 @@ class Trainer:
             workers = (alive + trainer_order(free, self._wanted))[: self._wanted]
             if len(workers) == self._wanted or (workers and time.monotonic() > deadline):
                 cluster.assigned[TRAINER] = set(workers)
-                return workers
+                return by_machine(workers)
             if time.monotonic() > deadline:
                 why = f"no trainer rank is left, and none came within {patience:g} s{cluster.refusals()}"
                 raise self._policy.give_up(why)
@@ -222,7 +270,7 @@ class Trainer:
 
     async def _form(self) -> WorkerGroup:
         cluster, workers = self._cluster, self._workers
-        self._current, self._doing = False, "loading"
+        self._current, self._asleep, self._doing = False, False, "loading"
         self._group = group = cluster.start_group(
             workers,
             TRAINER,
@@ -236,7 +284,12 @@ class Trainer:
             timeout=cluster.config.call_timeout,
         )
         ip, port = await cluster.call(group, group[0].listen())
-        plain = (await cluster.call(group, group.join(ip, port, self._config.track.tensors.modules)))[0]
+        if self._replicas.wanted is None:
+            self._replicas.choose(workers, min(await cluster.call(group, group.memory())))
+        replicas = self._replicas.among(len(workers))
+        plain = (await cluster.call(group, group.join(ip, port, self._config.track.tensors.modules, replicas)))[0]
+        if replicas > 1 and not self._has_loaded:
+            cluster.progress.note(f"The trainer has {replicas} replicas, of {len(workers) // replicas} rank(s) each.")
         self._has_loaded, self._doing, self._packing = True, "other", "rows" if plain else "trees"
         if plain and not self._writer:
             cluster.progress.note(f"This model is trained on plain rows, not prefix trees: {plain}.")
