@@ -1,6 +1,7 @@
 """Next-token logits for a batch of growing sequences. Each sequence has a slot, and slots are numbered from 0."""
 
 import itertools
+import sys
 from functools import cache
 from typing import Any, Protocol
 
@@ -118,6 +119,8 @@ class PaddedDecoder:
 
     def __init__(self, lm: CausalLM) -> None:
         self._model, self._device = lm.module, lm.device
+        # The model's mask has a row for each token that it is given at once, so long rows are given in parts.
+        self._part = PREFILL_TOKENS if self._takes_parts() else sys.maxsize
         self.clear()
 
     def clear(self) -> None:
@@ -128,15 +131,23 @@ class PaddedDecoder:
     def step(self, parents: list[int], tokens: list[int], fresh: list[list[int]], ahead: int) -> Tensor:
         self._sequences = [[*self._sequences[p], token] for p, token in zip(parents, tokens, strict=True)] + fresh
         if fresh or not self._cache:
-            self._cache, self._width = {}, max(map(len, self._sequences))
-            rows = [[0] * (self._width - len(sequence)) + sequence for sequence in self._sequences]
-        else:
-            for held in self._cache.values():
-                held.reorder_cache(torch.tensor(parents, device=self._device))
-            self._width += 1
-            rows = [[token] for token in tokens]
+            return self._prefill(self._part)
+        for held in self._cache.values():
+            held.reorder_cache(torch.tensor(parents, device=self._device))
+        self._width += 1
+        return self._forward([[token] for token in tokens], self._width)
+
+    def _prefill(self, part: int) -> Tensor:
+        self._cache, self._width = {}, max(map(len, self._sequences))
+        rows = [[0] * (self._width - len(sequence)) + sequence for sequence in self._sequences]
+        for start in range(0, self._width, part):
+            logits = self._forward([row[start : start + part] for row in rows], min(start + part, self._width))
+        return logits
+
+    def _forward(self, rows: list[list[int]], end: int) -> Tensor:
+        """The logits after `rows`, which are the columns just before `end`."""
         lengths = torch.tensor([len(sequence) for sequence in self._sequences], device=self._device)
-        positions = torch.arange(self._width, device=self._device) - (self._width - lengths[:, None])
+        positions = torch.arange(end, device=self._device) - (self._width - lengths[:, None])
         output = self._model(
             input_ids=torch.tensor(rows, device=self._device),
             attention_mask=(positions >= 0).long(),
@@ -148,3 +159,16 @@ class PaddedDecoder:
         # The cache's name differs between architectures and between releases of transformers.
         self._cache = {name: value for name, value in output.items() if hasattr(value, "reorder_cache")}
         return output.logits[:, -1]
+
+    @torch.inference_mode()
+    def _takes_parts(self) -> bool:
+        """Some recurrent layers forget their state, or fail, if they are given several more tokens at once."""
+        self._sequences = [list(range(2, 12)), list(range(12, 17))]
+        whole = self._prefill(10).float()
+        try:
+            error = (self._prefill(4) - whole).norm() / (whole - whole.mean(-1, keepdim=True)).norm()
+        except (MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception:  # The model's code can fail in any way on what it was not written for.
+            return False
+        return bool(error < (1e-4 if self._model.dtype == torch.float32 else 0.03))

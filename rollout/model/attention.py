@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,8 @@ from rollout.model.forest import Forest
 
 IMPLEMENTATION = "rollbook"
 BLOCK = 128
+KEPT_COPIES = 16
+"""Blocks' keys are kept for the backward pass up to this many times the forest's own, as in a row of 4,096 tokens."""
 
 
 class Scores(NamedTuple):
@@ -66,24 +68,20 @@ def forest_states(lm: CausalLM, forest: Forest, attend: Attend) -> Tensor:
 
 
 def in_blocks(forest: Forest, device: torch.device) -> Attend:
-    """Each block of queries meets only itself and its first node's ancestors, so no mask is quadratic in the forest."""
+    """Each block of queries meets only itself and its first node's ancestors. Memory is linear in the forest."""
+    starts = range(0, len(forest.end), BLOCK)
+    is_deep = forest.depth[::BLOCK].sum() > KEPT_COPIES * len(forest.end)
 
     @cache
-    def blocks(window: int | None, dtype: torch.dtype) -> tuple[Tensor, list[Tensor]]:
+    def blocks(window: int | None, dtype: torch.dtype) -> tuple[Tensor, tuple[Tensor, ...]]:
         """Every block's keys, one after another, and each block's mask."""
-        every_key, masks = [], []
-        for start in range(0, len(forest.end), BLOCK):
-            queries = np.arange(start, min(start + BLOCK, len(forest.end)))
-            keys = np.concatenate([np.flatnonzero(forest.end[:start] > start), queries])
-            seen = (keys <= queries[:, None]) & (queries[:, None] < forest.end[keys])
-            if window:
-                seen &= forest.depth[queries, None] - forest.depth[keys] < window
-                keys, seen = keys[seen.any(0)], seen[:, seen.any(0)]
-            every_key.append(keys)
-            masks.append(torch.as_tensor(np.where(seen, 0, -np.inf), dtype=dtype, device=device))
-        return torch.as_tensor(np.concatenate(every_key), device=device), masks
+        keys, masks = zip(*(_block(forest, window, dtype, device, start) for start in starts), strict=True)
+        return torch.cat(keys), masks
 
     def attend(query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+        if is_deep:
+            block = partial(_block, forest, scores.window, query.dtype, device)
+            return _BlockByBlock.apply(block, scores._replace(sinks=None), query, key, value, scores.sinks)
         every_key, masks = blocks(scores.window, query.dtype)
         sizes = [mask.shape[1] for mask in masks]
         # One gather and a split: a gather for each block would have a backward pass as large as the forest.
@@ -92,6 +90,65 @@ def in_blocks(forest: Forest, device: torch.device) -> Attend:
         return torch.cat([masked(*part, scores) for part in parts], dim=2)
 
     return attend
+
+
+def _block(
+    forest: Forest, window: int | None, dtype: torch.dtype, device: torch.device, start: int
+) -> tuple[Tensor, Tensor]:
+    """The nodes that the block of queries at `start` sees, and its mask over them."""
+    queries = np.arange(start, min(start + BLOCK, len(forest.end)))
+    ancestors = np.flatnonzero(forest.end[:start] > start)
+    if window:
+        ancestors = ancestors[max(0, forest.depth[queries].min() - window) :]
+    # The first ancestors are those of the whole block, and their part of the mask needs no working out.
+    shared = ancestors[: 0 if window else np.count_nonzero(forest.end[ancestors] > queries[-1])]
+    keys = np.concatenate([ancestors[len(shared) :], queries])
+    seen = (keys <= queries[:, None]) & (queries[:, None] < forest.end[keys])
+    if window:
+        seen &= forest.depth[queries, None] - forest.depth[keys] < window
+        keys, seen = keys[seen.any(0)], seen[:, seen.any(0)]
+    mask = torch.as_tensor(np.where(seen, 0, -np.inf), dtype=dtype, device=device)
+    return torch.as_tensor(np.concatenate([shared, keys]), device=device), pad(mask, (len(shared), 0))
+
+
+class _BlockByBlock(torch.autograd.Function):
+    """Holds one block's keys and mask at a time, and attends again in the backward pass.
+
+    Gradients are added up in the order that autograd takes when all blocks are kept, so the two agree to the bit.
+    Results go into tensors that are made first: small ones between ever larger ones would fragment the heap.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, block: Callable[[int], tuple[Tensor, Tensor]], scores: Scores, *inputs: Any) -> Tensor:
+        query, key, value, sinks = inputs
+        output = query.new_empty(query.shape)
+        for start in range(0, query.shape[2], BLOCK):
+            (nodes, mask), own = block(start), slice(start, start + BLOCK)
+            parts = query[:, :, own], key.index_select(2, nodes), value.index_select(2, nodes)
+            output[:, :, own] = masked(*parts, mask, scores._replace(sinks=sinks))
+        ctx.block, ctx.scores = block, scores
+        ctx.save_for_backward(*inputs)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Any:
+        query, key, value, sinks = ctx.saved_tensors
+        starts = range(0, query.shape[2], BLOCK)
+        d_query, d_key, d_value = (tensor.new_zeros(tensor.shape) for tensor in (query, key, value))
+        d_sinks = None if sinks is None else sinks.new_empty(len(starts), len(sinks))
+        for number, start in enumerate(starts):
+            (nodes, mask), own = ctx.block(start), slice(start, start + BLOCK)
+            parts = query[:, :, own], key.index_select(2, nodes), value.index_select(2, nodes), sinks
+            q, k, v, s = (part if part is None else part.detach().requires_grad_() for part in parts)
+            with torch.enable_grad():
+                output = masked(q, k, v, mask, ctx.scores._replace(sinks=s))
+            found = torch.autograd.grad(output, [q, k, v] if s is None else [q, k, v, s], gradients[0][:, :, own])
+            d_query[:, :, own] = found[0]
+            d_key.index_add_(2, nodes, found[1])
+            d_value.index_add_(2, nodes, found[2])
+            if d_sinks is not None:
+                d_sinks[number] = found[3]
+        return None, None, d_query, d_key, d_value, None if d_sinks is None else reduce(torch.add, d_sinks.flip(0))
 
 
 def masked(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scores: Scores) -> Tensor:

@@ -11,6 +11,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 
 from rollout.model.attention import BLOCK, Attend, Scores
 from rollout.model.forest import Forest
+from storage.errors import InputError
 
 # Lengths are symbols to the compiler, which therefore cannot see that they are whole blocks.
 _OPTIONS: Any = {"IS_DIVISIBLE": True}
@@ -72,5 +73,16 @@ def block_mask(forest: Forest, device: torch.device, window: int | None) -> Bloc
 
 @cache
 def _kernel() -> Any:
-    """With `fullgraph`, a failure to compile is an error. Otherwise torch would build the dense scores."""
-    return torch.compile(flex_attention, dynamic=True, fullgraph=True)
+    """Inside a compiled layer it is part of that layer's graph, and anywhere else it is compiled by itself."""
+    return torch.compile(_only_compiled, dynamic=True, fullgraph=True)
+
+
+def _only_compiled(*inputs: Tensor, **options: Any) -> Any:
+    """Uncompiled, FlexAttention builds every head's dense scores, and there are many ways to turn the compiler off."""
+    if not torch.compiler.is_compiling():
+        raise InputError(
+            "torch.compile is turned off on this worker, and without it attention on a GPU needs memory for every "
+            "pair of tokens. Unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE, and leave torch.compiler's stance "
+            "alone. To compile nothing but attention and the head, set train.compile=false"
+        )
+    return flex_attention(*inputs, **options)
