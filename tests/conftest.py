@@ -48,8 +48,27 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
 
+        from dataflow.devices import visible_gpus
+
         if not torch.cuda.is_available():
+            if item.config.option.markexpr == "gpu" and visible_gpus():
+                pytest.fail(f"this machine has a GPU, and torch {torch.__version__} cannot use it")
             pytest.skip("there is no CUDA device")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """A `gpu` test must put tensors on one, unless it works `elsewhere`, in processes that prove that themselves."""
+    marker = item.get_closest_marker("gpu")
+    if not marker or marker.kwargs.get("elsewhere"):
+        return (yield)
+    import torch
+
+    before = torch.cuda.memory_stats().get("allocation.all.allocated", 0)
+    outcome = yield
+    assert torch.cuda.memory_stats().get("allocation.all.allocated", 0) > before, "the test did not use the GPU"
+    torch.cuda.empty_cache()
+    return outcome
 
 
 @pytest.fixture(scope="session")

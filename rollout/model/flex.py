@@ -56,19 +56,16 @@ def block_mask(forest: Forest, device: torch.device, window: int | None) -> Bloc
         counts, indexes = (torch.as_tensor(array[None, None], dtype=torch.int32, device=device) for array in arrays)
         return counts, indexes
 
-    # Node j is seen by the nodes of its subtree whose depth is under limit[j].
+    # Node j is seen by the nodes of its subtree whose depth is under limit[j]. One kernel serves every window.
     end, depth, limit = (
         torch.as_tensor(array, dtype=torch.int32, device=device)
         for array in (forest.end, forest.depth, forest.depth + reach)
     )
 
     def sees(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
-        return (j <= i) & (i < end[j])
-
-    def sees_in_window(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         return (j <= i) & (i < end[j]) & (depth[i] < limit[j])
 
-    return BlockMask.from_kv_blocks(*listed(partial), *listed(full), BLOCK, sees_in_window if window else sees)
+    return BlockMask.from_kv_blocks(*listed(partial), *listed(full), BLOCK, sees)
 
 
 @cache

@@ -3,12 +3,15 @@
 Lengths are compiled as symbols, so a new length is no new compilation.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
+from types import MethodType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.fx.experimental import _config as shape_config
 from torch.nn.functional import linear, nll_loss
 
 from rollout.model import attention, flex
@@ -23,7 +26,41 @@ CHUNK = 1 << 29
 
 
 def fused(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=True)
+    """A layer's `forward`, compiled once with gradients and once without, whichever layer or model it is of."""
+    kernel, layer = torch.compile(function, dynamic=True), getattr(function, "__self__", nn.Module())
+    for part in layer.modules():
+        _unwrap_hub_kernels(part)
+
+    def forward(states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled() and not states.requires_grad:
+            states = states.detach().requires_grad_()  # As above a frozen embedding.
+        with _as_one_case(layer):
+            return kernel(states, *args, **kwargs)
+
+    return forward
+
+
+def _unwrap_hub_kernels(module: Any) -> None:
+    """We load no kernels from the Hub. Their wrapper sets a global, which the compiler leaves set and then checks."""
+    forward = type(module).forward
+    if hasattr(module, "_kernel_funcs") and hasattr(forward, "__wrapped__"):
+        module.forward = MethodType(forward.__wrapped__, module)
+
+
+@contextmanager
+def _as_one_case(module: nn.Module) -> Iterator[None]:
+    """Hide from the compiler what it would compile again for, though it makes no difference."""
+    # Without gradients, a trained model is like the frozen one that KL compares it with.
+    trained = [] if torch.is_grad_enabled() else [weight for weight in module.parameters() if weight.requires_grad]
+    for weight in trained:
+        weight.requires_grad_(False)
+    try:
+        # Otherwise a first length that equals another size, such as a head's width of 256, is taken always to.
+        with shape_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+            yield
+    finally:
+        for weight in trained:
+            weight.requires_grad_()
 
 
 def over_tree(lm: CausalLM, rows: list[Sequence], head: Head, windows: Iterable[int | None]) -> tuple[Tensor, Tensor]:
@@ -34,15 +71,20 @@ def over_tree(lm: CausalLM, rows: list[Sequence], head: Head, windows: Iterable[
 
 def head(lm: CausalLM, targets: Targets) -> Finish:
     """For logits that are one matrix product."""
-    chosen, temperature, ids = targets.on(lm.device)
+    # A single token would be a case of its own.
+    chosen, temperature, ids = (tensor.expand(max(2, len(tensor))) for tensor in targets.on(lm.device))
+
+    def logprobs_of(*chunk: Tensor) -> tuple[Tensor, Tensor]:
+        with _as_one_case(output := lm.module.get_output_embeddings()):
+            return _fused_head()(output.weight, *chunk)
 
     def finish(states: Tensor) -> tuple[Tensor, Tensor]:
-        kernel, weight = checkpointed(_fused_head(), None, lm.device), lm.module.get_output_embeddings().weight
-        count = -(-len(ids) * len(weight) // CHUNK)
-        chunks = zip(*(t.chunk(count) for t in (states.index_select(0, chosen), temperature, ids)), strict=True)
+        kernel = checkpointed(logprobs_of, None, lm.device)
+        count = -(-len(ids) * len(lm.module.get_output_embeddings().weight) // CHUNK)
+        chunks = zip(*(t.tensor_split(count) for t in (states.index_select(0, chosen), temperature, ids)), strict=True)
         # As tensors of their own: the compiler takes a view's offset for a case of its own.
-        logprobs, entropy = zip(*(kernel(weight, *map(torch.clone, chunk)) for chunk in chunks), strict=True)
-        return torch.cat(logprobs), torch.cat(entropy)
+        logprobs, entropy = zip(*(kernel(*map(torch.clone, chunk)) for chunk in chunks), strict=True)
+        return torch.cat(logprobs)[: len(targets.ids)].clone(), torch.cat(entropy)[: len(targets.ids)].clone()
 
     return finish
 
@@ -54,4 +96,4 @@ def _head(weight: Tensor, states: Tensor, temperature: Tensor, targets: Tensor) 
 
 @cache
 def _fused_head() -> Callable[..., Any]:
-    return fused(_head)
+    return torch.compile(_head, dynamic=True)

@@ -17,6 +17,7 @@ from rollout.engines.config import EngineConfig, EngineSetup
 from rollout.records import Sampling
 from storage.models import ADAPTER
 from tests import tiny
+from tests.gpus import on_a_gpu
 
 PROMPTS = [[0, 5, 6, 7, 8], [0, 5, 6, 9], [0, 5, 6, 7, 8], list(range(2, 200))]
 BUILTIN = ["builtin", pytest.param("builtin on GPU 0", marks=pytest.mark.gpu)]
@@ -26,7 +27,7 @@ def build(name, folder, lora_rank=0, dtype="float32", **config):
     name, _, gpu = name.partition(" on GPU ")
     setup = EngineSetup(EngineConfig(engine=name, **config), folder, dtype, lora_rank, gpus=tuple(gpu), longest=512)
     if name == "builtin":
-        return BuiltinEngine(setup)
+        return on_a_gpu(BuiltinEngine, setup) if gpu else BuiltinEngine(setup)
     if not importlib.util.find_spec("vllm"):
         pytest.skip("vLLM is not installed here; `make test-vllm` runs this")
     from rollout.engines.vllm import VllmEngine

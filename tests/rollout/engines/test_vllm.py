@@ -23,6 +23,7 @@ from rollout.engines.vllm import VllmEngine
 from rollout.records import Sampling
 from storage.errors import InputError
 from tests import tiny
+from tests.gpus import on_a_gpu
 from tests.rollout.engines.test_engines import PROMPTS, adapted, error, together, weights_of
 
 pytestmark = [
@@ -203,12 +204,11 @@ def test_what_vllm_cannot_run_is_refused(kind, tensor_parallel, lora_rank, messa
     assert set(psutil.Process().children()) <= before
 
 
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+@pytest.mark.gpu(elsewhere=True)
 def test_sleep_frees_the_gpu_until_the_next_update(run, tmp_path):
     gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     setup = EngineSetup(EngineConfig(memory_share=0.5), tiny.save(tmp_path / "model"), gpus=(gpu,), shared=True)
-    engine = VllmEngine(setup)
+    engine = on_a_gpu(VllmEngine, setup)
     try:
         net = tiny.model(seed=1)
         for version, files in ((1, weights_of(net, tmp_path)), (2, [])):

@@ -74,11 +74,23 @@ def test_a_second_step_of_two_updates_in_several_micro_batches(rank, tiny_model,
 
 def test_a_new_length_is_no_new_compilation(rank, tiny_model):
     step, chance, graphs = rank(tiny_model), np.random.default_rng(0), []
-    for length in (300, 5, 64, 65, 128, 129, 256, 257, 1000, 3000):
+    before = counters["stats"]["unique_graphs"]
+    for length in (300, 3, 5, 64, 65, 128, 129, 256, 257, 1000, 3000):
         ids = chance.integers(2, 262, (2, length))
-        step([{"token_ids": row, "loss_mask": np.arange(length) > 1, "logprobs": [-5.0] * length} for row in ids])
-        graphs.append(counters["stats"]["unique_graphs"])
-    assert graphs[0] > 0 and len(set(graphs)) == 1, graphs
+        rows = [{"token_ids": row, "loss_mask": np.arange(length) > 1, "logprobs": [-5.0] * length} for row in ids]
+        step(rows, "train.kl=0.1", "train.updates=2")
+        graphs.append(counters["stats"]["unique_graphs"] - before)
+    assert 0 < graphs[0] <= 4 and len(set(graphs)) == 1, graphs
+
+
+def test_a_long_row_has_no_dense_scores(rank, tiny_model):
+    step, ids = rank(tiny_model), np.arange(32768) % 262
+    step([{"token_ids": ids[:300], "loss_mask": np.arange(300) > 1, "logprobs": [-5.0] * 300}])
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    step([{"token_ids": ids, "loss_mask": np.arange(len(ids)) > 1, "logprobs": [-5.0] * len(ids)}])
+    # One head's scores would be four times this.
+    assert torch.cuda.max_memory_allocated() - before < len(ids) ** 2
 
 
 def test_activations_are_computed_again_only_once_the_gpu_fills_up(monkeypatch):
