@@ -1,7 +1,6 @@
 """The worker's side of a worker group: it holds each member, and runs the calls on it."""
 
 import asyncio
-import ctypes
 import inspect
 import operator
 import os
@@ -20,7 +19,7 @@ from distributed import Worker, get_worker, secede
 from distributed.worker import WORKER_ANY_RUNNING
 
 from dataflow import devices
-from dataflow.collector import Freezer
+from dataflow.collector import Freezer, trim_heap
 from dataflow.environment import thread_limit
 
 LEASE_SECONDS = 0.5
@@ -104,8 +103,7 @@ def _borrow(worker: Worker) -> None:
 
 def _tidy(worker: Worker) -> None:
     freezer.collect()
-    with suppress(AttributeError, OSError):
-        ctypes.CDLL(None).malloc_trim(0)
+    trim_heap()
     if worker.address in _found and not any(member.worker is worker for member in list(_members.values())):
         worker.memory_manager.memory_pause_fraction, visible = _found.pop(worker.address)
         os.environ.pop(devices.VARIABLE, None)

@@ -138,8 +138,9 @@ class _BlockByBlock(torch.autograd.Function):
         d_sinks = None if sinks is None else sinks.new_empty(len(starts), len(sinks))
         for number, start in enumerate(starts):
             (nodes, mask), own = ctx.block(start), slice(start, start + BLOCK)
-            parts = query[:, :, own], key.index_select(2, nodes), value.index_select(2, nodes), sinks
-            q, k, v, s = (part if part is None else part.detach().requires_grad_() for part in parts)
+            parts = query[:, :, own], key.index_select(2, nodes), value.index_select(2, nodes)
+            q, k, v = (part.detach().requires_grad_() for part in parts)
+            s = None if sinks is None else sinks.detach().requires_grad_()
             with torch.enable_grad():
                 output = masked(q, k, v, mask, ctx.scores._replace(sinks=s))
             found = torch.autograd.grad(output, [q, k, v] if s is None else [q, k, v, s], gradients[0][:, :, own])

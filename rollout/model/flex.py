@@ -74,7 +74,7 @@ def _kernel() -> Any:
     return torch.compile(_only_compiled, dynamic=True, fullgraph=True)
 
 
-def _only_compiled(*inputs: Tensor, **options: Any) -> Any:
+def _only_compiled(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
     """Uncompiled, FlexAttention builds every head's dense scores, and there are many ways to turn the compiler off."""
     if not torch.compiler.is_compiling():
         raise InputError(
@@ -82,4 +82,4 @@ def _only_compiled(*inputs: Tensor, **options: Any) -> Any:
             "pair of tokens. Unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE, and leave torch.compiler's stance "
             "alone. To compile nothing but attention and the head, set train.compile=false"
         )
-    return flex_attention(*inputs, **options)
+    return flex_attention(query, key, value, **options)

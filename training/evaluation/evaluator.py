@@ -52,7 +52,7 @@ class Evaluator:
         self._unfinished: set[int] = set()
 
     async def evaluate(self, step: int, model: Saved | None) -> None:
-        """Evaluate the `model` of `step`, or with None the starting one, unless another process does."""
+        """Evaluate the `model` of `step`, unless another process does. With None, the workers hold it already."""
         self._unfinished.add(step)
         async with self._turns:
             pool = self._free.popleft()

@@ -14,7 +14,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rollout.engines import probe
 from rollout.model.names import Part
 from rollout.model.tensor_file import TensorFile
 from storage.folder import Folder
@@ -38,23 +37,6 @@ class _Piece(NamedTuple):
     """Every rank calls this."""
     finish: Callable[[Tensors], Tensors]
     """Only the rank that writes them calls this, on what was gathered."""
-
-
-def write_probe(policy: Policy, folder: Folder, path: str, token_ids: list[int]) -> Staged:
-    found = probe.Probe(
-        token_ids=token_ids, logprobs=policy.score(token_ids), dtype=str(policy.dtype).removeprefix("torch.")
-    )
-    if dist.get_rank():
-        return {}
-    staged = folder.stage(target := f"{path}/{probe.FILE}")
-    folder.retrying(staged.write_text, found.model_dump_json())
-    return {target: staged}
-
-
-def write_for_generators(policy: Policy, folder: Folder, path: str) -> Staged:
-    if policy.lora:
-        return write_adapter(policy, folder, path)
-    return _write_weights([_trained(policy, part) for part in policy.names.parts], folder, path)
 
 
 def write_model(policy: Policy, folder: Folder, path: str) -> Staged:

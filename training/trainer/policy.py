@@ -64,6 +64,8 @@ class Policy:
         layers: Any = max((m for m in module.modules() if isinstance(m, nn.ModuleList)), key=_size, default=[])
         for layer in layers:
             fully_shard(self._allocated(layer), **options)
+            if self.shards > 1:
+                trim_heap()  # The whole layer's room has been freed, and on huge pages much of it was resident.
         # Embeddings and head stay in one group, so that tied ones stay tied.
         fully_shard(self._allocated(module), **options)
         self.parameters: dict[str, Tensor] = dict(module.named_parameters())

@@ -121,7 +121,6 @@ def test_windows_caps_sinks_experts_and_adapters(rank, graphs, family, setup, mo
     if "lora_rank" not in setup:
         assert_gradients(net, reference_loss("grpo", net, net, rows, ADVANTAGES), gradients, tolerance=0.2)
     rank.meet_every_length()
-    print(graphs)
     assert 0 < sum(graphs) <= most and len(graphs) - sum(graphs) <= 2, graphs
 
 

@@ -118,7 +118,11 @@ def test_each_row_is_read_once_and_dealing_by_cost_keeps_ranks_busier(form, fold
             gradients = group[0].recorded().result()[0][1]
         assert_gradients(net, reference_loss("grpo", net, net, rows, ADVANTAGES), gradients)
     assert found[True][1] == [[0, 1, 2, 3], [4, 5, 6, 7]]
-    assert found[False][0] < 0.7 < 0.85 < found[True][0] < 1
+    # The third row has no advantage, and no row's last token is computed.
+    long, middling, short = (n + n * n / (12 * net.config.hidden_size) for n in (99, 79, 29))
+    work = 2 * long + middling + 4 * short
+    assert found[True][0] == pytest.approx(work / (2 * (long + middling + 2 * short)))
+    assert found[False][0] == pytest.approx(work / (2 * (2 * long + middling + short)))
 
 
 @pytest.mark.parametrize(("ranks", "replicas"), [(2, 2), (4, 2)])
