@@ -26,7 +26,7 @@ test-vllm:
 	    tests/test_families.py -k vllm $(ARGS)
 
 test-models: .venv/.test
-	ROLLBOOK_ALL_MODELS=1 $(BIN)/python -m pytest tests/test_families.py $(ARGS)
+	ROLLBOOK_ALL_MODELS=1 $(BIN)/python -m pytest tests/test_families.py tests/training/trainer/test_compiled.py $(ARGS)
 	.ci/vllm-environment
 	ROLLBOOK_ALL_MODELS=1 .ci/vllm-test tests/test_families.py -k vllm $(ARGS)
 

@@ -76,13 +76,15 @@ def estimate(config: Config, workload: Workload, hardware: Hardware) -> Estimate
     if hardware.host_bytes and host > hardware.host_bytes:
         shortfalls.append(f"The run needs {in_gib(host)} of this machine's {in_gib(hardware.host_bytes)}.")
     process = 0 if gpu else WORKER
+    # To patch its machine's copy, a generator maps that and what it is patched from. The host counts only the copy.
+    mapped = 0 if gpu or _hands_over(layout, engine) else 2 * _published(config, shape, on_gpu=False)
     return Estimate(
         layout=layout,
         replicas=replicas,
         row=row,
         engine=engine,
         trainer=process + rank.peak,
-        generator=process + generator.peak if engine else 0,
+        generator=process + generator.peak + mapped if engine else 0,
         sequences=generator.sequences,
         host=host,
         shortfalls=shortfalls,
@@ -134,6 +136,15 @@ def _on_gpus(
         yield f"A generator needs {in_gib(generator.peak)}, and can use {in_gib(max(0, room))} of its GPU."
 
 
+def _published(config: Config, shape: Shape, on_gpu: bool) -> int:
+    return itemsize(config, on_gpu) * shape.parameters * (config.fresh_per_step > 0 and not config.model.lora_rank)
+
+
+def _hands_over(layout: Layout, engine: str | None) -> bool:
+    engines = len(layout.roles[GENERATOR]) + len(layout.roles[EVALUATOR])
+    return len(layout.roles[TRAINER]) == engines == 1 and layout.shared and engine == "builtin"
+
+
 def _hosts(
     config: Config, shape: Shape, layout: Layout, rank: RankMemory, generator: GeneratorMemory, engine: str | None
 ) -> Counter[str]:
@@ -141,8 +152,7 @@ def _hosts(
     ranks, engines = layout.roles[TRAINER], [*layout.roles[GENERATOR], *layout.roles[EVALUATOR]]
     on_gpu, hosts = bool(ranks[0].gpus), Counter({ranks[0].host: DRIVER})
     size = itemsize(config, on_gpu)
-    published = size * shape.parameters * (config.fresh_per_step > 0 and not config.model.lora_rank)
-    handed_over = len(ranks) == len(engines) == 1 and layout.shared and engine == "builtin"
+    published, handed_over = _published(config, shape, on_gpu), _hands_over(layout, engine)
     process = GPU_WORKER if on_gpu else WORKER
     for worker in {*ranks, *engines}:
         trains, generates = worker in ranks, worker in engines

@@ -55,18 +55,24 @@ def _as_one_case(module: nn.Module) -> Iterator[None]:
     for weight in trained:
         weight.requires_grad_(False)
     try:
-        # Otherwise a first length that equals another size, such as a head's width of 256, is taken always to.
-        with shape_config.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+        with _sizes_apart():
             yield
     finally:
         for weight in trained:
             weight.requires_grad_()
 
 
+def _sizes_apart() -> Any:
+    """Otherwise a first length that equals another size, such as a head's width of 256, is taken always to."""
+    return shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
+
+
 def over_tree(lm: CausalLM, rows: list[Sequence], head: Head, windows: Iterable[int | None]) -> tuple[Tensor, Tensor]:
     forest = flex.in_whole_blocks(Forest.of([row.inputs for row in rows]))
     finish = head(lm, targets_of(rows, forest.paths))
-    return finish(attention.forest_states(lm, forest, flex.attention(forest, lm.device, windows)))
+    with _sizes_apart():  # For attention that is compiled by itself.
+        states = attention.forest_states(lm, forest, flex.attention(forest, lm.device, windows))
+    return finish(states)
 
 
 def head(lm: CausalLM, targets: Targets) -> Finish:

@@ -25,6 +25,5 @@ def test_the_estimate_is_within_a_quarter_of_the_peak(settings, tmp_path, capsys
     arguments += [f"run.dir={tmp_path / 'run'}"]
     execute(["check", *arguments, "--json"])
     said, measured = json.loads(capsys.readouterr().out), peaks(arguments)
-    print({key: said[key] for key in said if key.endswith("_gib")}, {k: v / GIB for k, v in measured.items()})
     for role, key in (roles | {"host": "host_gib"}).items():
         assert said[key] == pytest.approx(measured[role] / GIB, rel=0.25), role

@@ -1,6 +1,7 @@
 """The GPU's way to logprobs, traced by torch.compile on a CPU, in a real rank: all of it but the kernels."""
 
 import itertools
+import os
 import subprocess
 import sys
 from functools import partial
@@ -25,6 +26,7 @@ from training.trainer import activations, compiled, heads, logprobs, policy
 from training.trainer.messages import PolicySetup
 
 CPU = torch.device("cpu")
+SLOW = pytest.mark.skipif("ROLLBOOK_ALL_MODELS" not in os.environ, reason="`make test-models` runs this")
 MEASURED_FIRST = ("train.kl=0.5", "train.updates=2")
 
 
@@ -98,6 +100,7 @@ def rank(graphs, monkeypatch, tmp_path):
     ranks[0].close()
 
 
+@pytest.mark.sizes
 def test_gradients_are_exact_and_all_lengths_take_four_compilations(rank, graphs, tmp_path):
     # Its heads are as wide as the shortest forest is long.
     rank, net = rank(tiny.save(tmp_path / "model", "qwen3", head_dim=256)), tiny.model("qwen3", head_dim=256)
@@ -108,9 +111,15 @@ def test_gradients_are_exact_and_all_lengths_take_four_compilations(rank, graphs
     assert sorted(graphs) == [False, False, True, True]
 
 
+@pytest.mark.sizes
 @pytest.mark.parametrize(
     ("family", "setup", "most"),
-    [("gpt-oss", {}, 4), ("Gemma 2", {}, 4), ("Gemma 2", {"compile": False}, 2), ("Qwen3 MoE", {"lora_rank": 4}, 3)],
+    [
+        pytest.param("gpt-oss", {}, 4, marks=SLOW),
+        pytest.param("Gemma 2", {}, 4, marks=SLOW),
+        ("Gemma 2", {"compile": False}, 2),
+        ("Qwen3 MoE", {"lora_rank": 4}, 3),
+    ],
     ids=str,
 )
 def test_windows_caps_sinks_experts_and_adapters(rank, graphs, family, setup, most, tmp_path):
