@@ -3,13 +3,13 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder --ignore tests/test_notebooks.py
 CPU_TORCH := torch==2.13.0+cpu
 
-.PHONY: train test test-clusters test-sizes test-notebooks test-vllm test-models lint benchmark notebooks
+.PHONY: train test test-clusters test-sizes test-agents test-notebooks test-vllm test-models lint benchmark notebooks
 
 train: .venv/.core
 	$(BIN)/python -m training.run $(ARGS)
 
 test: .venv/.test
-	$(PYTEST) -m "not clusters and not sizes" $(ARGS)
+	$(PYTEST) -m "not clusters and not sizes and not agents" $(ARGS)
 
 test-clusters: .venv/.test
 	$(PYTEST) -m clusters $(ARGS)
@@ -17,13 +17,17 @@ test-clusters: .venv/.test
 test-sizes: .venv/.test
 	$(PYTEST) -m sizes $(ARGS)
 
+test-agents: .venv/.test-agents
+	.ci/agent-environments
+	$(PYTEST) -m agents $(ARGS)
+
 test-notebooks: .venv/.test
 	$(BIN)/python -m pytest tests/test_notebooks.py
 
-test-vllm:
+test-vllm: .venv/.test-agents
 	.ci/vllm-environment
 	.ci/vllm-test tests/rollout/engines/test_engines.py tests/rollout/engines/test_vllm.py tests/training/test_on_vllm.py \
-	    tests/test_families.py -k vllm $(ARGS)
+	    tests/test_families.py tests/agents/test_clients.py -k vllm $(ARGS)
 
 test-models: .venv/.test
 	ROLLBOOK_ALL_MODELS=1 $(BIN)/python -m pytest tests/test_families.py tests/training/trainer/test_compiled.py $(ARGS)
@@ -57,6 +61,6 @@ notebooks: .venv/.notebooks
 	$(BIN)/pip install -q -e .
 	touch $@
 
-.venv/.test .venv/.lint .venv/.benchmark .venv/.notebooks: .venv/.%: .venv/.torch pyproject.toml
+.venv/.test .venv/.test-agents .venv/.lint .venv/.benchmark .venv/.notebooks: .venv/.%: .venv/.torch pyproject.toml
 	$(BIN)/pip install -q -e '.[$*]'
 	touch $@

@@ -14,6 +14,7 @@ BENCHMARKS = {
     "async": "pipeline:asynchronous",
     "overhead": "pipeline:overhead",
     "driver": "pipeline:driver",
+    "endpoint": "endpoint:requests",
     "publishing": "publishing:size",
     "store": "store:scale",
     "balance": "ranks:balance",

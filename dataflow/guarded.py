@@ -3,17 +3,19 @@
 This module imports only the standard library. It is the one part of `dataflow` that `rollout` may import.
 """
 
+import json
 import os
 import shutil
 import signal
 import subprocess
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 # When the parent dies while a member of the group is stopped, the kernel hangs up on all of them, the guard included.
 _GUARD = """trap '' HUP INT TERM; read _; [ "$1" = 0 ] || sleep "$1"; [ -z "$2" ] || rm -rf "$2"; kill -s KILL 0"""
+_REPLACED = "ROLLBOOK_REPLACED_VARIABLES"
 _guards: set[subprocess.Popen[bytes]] = set()
 
 
@@ -67,6 +69,17 @@ class GuardedProcess(subprocess.Popen[Any]):
                     os.killpg(self._guard.pid, signal.SIGKILL)
                 _guards.remove(self._guard)
                 self._guard.communicate()
+
+
+def for_worker(users: Mapping[str, str], ours: Mapping[str, str]) -> dict[str, str]:
+    """The user's variables with `ours` over them, in such a way that `programs_environment` can take those off."""
+    return {**users, **ours, _REPLACED: json.dumps({name: users.get(name) for name in ours})}
+
+
+def programs_environment() -> dict[str, str]:
+    """The variables for a user's program. With a worker's PYTHONPATH, another Python would import our packages."""
+    variables = os.environ | json.loads(os.environ.get(_REPLACED, "{}")) | {_REPLACED: None}
+    return {name: value for name, value in variables.items() if value is not None}
 
 
 def _disown() -> None:

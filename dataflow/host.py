@@ -91,6 +91,11 @@ class Member:
             await closing
 
 
+def current_worker() -> Worker:
+    """That of the member on whose event loop this is called."""
+    return _members[threading.current_thread().name].worker
+
+
 _found: dict[str, tuple[Any, str | None]] = {}
 
 

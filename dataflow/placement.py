@@ -8,7 +8,7 @@ from itertools import islice
 
 from dataflow.errors import ClusterError
 
-GENERATOR, TRAINER, EVALUATOR = "generator", "trainer", "evaluator"
+GENERATOR, TRAINER, EVALUATOR, EPISODES = "generator", "trainer", "evaluator", "episodes"
 
 
 @dataclass(frozen=True)
@@ -19,12 +19,15 @@ class Role:
     """What a message calls one of its workers."""
     has_engine: bool
     """Whether each of its workers spans `Needs.gpus_per_engine` GPUs. Otherwise it takes one."""
+    has_device: bool = True
+    """If not, its workers have no GPU, and take no part in the division of the devices."""
 
 
 ROLES = {
     GENERATOR: Role("generator", has_engine=True),
     TRAINER: Role("trainer rank", has_engine=False),
     EVALUATOR: Role("evaluator", has_engine=True),
+    EPISODES: Role("episode worker", has_engine=False, has_device=False),
 }
 MAIN_ROLES = (GENERATOR, TRAINER)
 """These two may take turns on a worker. Any other is a side role: it gets workers of its own, and they get the rest."""
@@ -88,7 +91,7 @@ class Needs:
 
     def width(self, role: str) -> int:
         """How many GPUs a worker of `role` takes."""
-        return self.gpus_per_engine if ROLES[role].has_engine else 1
+        return self.gpus_per_engine if ROLES[role].has_engine else int(ROLES[role].has_device)
 
     def __str__(self) -> str:
         parts = []
@@ -127,7 +130,8 @@ class Layout:
 
     def __str__(self) -> str:
         parts = [
-            f"{len(workers)} {role}{'s' * (len(workers) > 1)} on {_devices(workers)}"
+            f"{len(workers)} {role if ROLES[role].has_device else ROLES[role].noun}{'s' * (len(workers) > 1)} "
+            f"on {_devices(workers)}"
             for role, workers in self.roles.items()
             if workers
         ]
@@ -160,7 +164,8 @@ def _divide(needs: Needs, devices: int) -> dict[str, int]:
         if role not in counts:
             spare = left() - sum(map(needs.width, undecided)) >= needs.width(role)
             # A main role that would use the device gives it up only where it is at most an eighth of them all.
-            counts[role] = int(spare and (not undecided or devices >= 8 * needs.width(role)))
+            wanted = ROLES[role].has_device and (not undecided or devices >= 8 * needs.width(role))
+            counts[role] = int(spare and wanted)
     width = needs.width(GENERATOR)
     if TRAINER not in counts:
         # Half the devices each, with the odd one generating, since that is the slower half of most steps.
@@ -208,8 +213,11 @@ def claim_gpus(worker: Worker, wanted: int, others: Sequence[Worker]) -> Worker:
     return replace(worker, gpus=tuple(worker.gpus[index] for index in free), uuids=uuids)
 
 
-def usable(workers: Sequence[Worker]) -> list[Worker]:
-    """Where some workers have GPUs, the others would only hold them up."""
+def usable(workers: Sequence[Worker], role: str = GENERATOR) -> list[Worker]:
+    """Where some workers have GPUs, the others would only hold up a role that computes."""
+    if not ROLES[role].has_device:
+        return [worker for worker in workers if not worker.gpus and worker.may(role)]
+    workers = [w for w in workers if any(w.may(name) for name, other in ROLES.items() if other.has_device)]
     return [worker for worker in workers if worker.gpus] or list(workers)
 
 
@@ -225,16 +233,16 @@ def trainer_order(workers: Sequence[Worker], count: int) -> list[Worker]:
 
 def assign_roles(needs: Needs, found: Sequence[Worker]) -> Layout:
     """Give roles to workers, or say why they do not fit. The trainer chooses first, and generators take the rest."""
-    workers = usable(found)
+    roles = {name: _without_devices(name, needs, found) for name, role in ROLES.items() if not role.has_device}
+    workers = usable([worker for worker in found if not any(worker in own for own in roles.values())])
     counts = _divide(_as_annotated(needs, workers), len(workers))
-    ranks = trainer_order(workers, counts[TRAINER])[: counts[TRAINER]]
-    roles = {TRAINER: ranks}
+    roles[TRAINER] = ranks = trainer_order(workers, counts[TRAINER])[: counts[TRAINER]]
 
     def unassigned(role: str) -> list[Worker]:
         taken = {worker for own in roles.values() for worker in own}
         return [worker for worker in workers if _suits(worker, role, needs) and worker not in taken]
 
-    for role in _side_roles():
+    for role in [role for role in _side_roles() if role not in roles]:
         free = unassigned(role)
         annotated, unannotated = [w for w in free if w.roles == (role,)], [w for w in reversed(free) if not w.roles]
         roles[role] = (annotated + unannotated)[: counts[role]]
@@ -254,6 +262,13 @@ def assign_roles(needs: Needs, found: Sequence[Worker]) -> Layout:
     devices = {worker.gpu_ids or worker.host for role in MAIN_ROLES for worker in roles[role]}
     apart = len(devices) > 1 and not layout.shared
     return replace(layout, overlap=apart if needs.overlap is None else needs.overlap)
+
+
+def _without_devices(role: str, needs: Needs, found: Sequence[Worker]) -> list[Worker]:
+    """With no count, it gets the workers that are annotated for it alone."""
+    able = sorted(usable(found, role)[::-1], key=lambda worker: worker.roles != (role,))
+    count = needs.count(role)
+    return [worker for worker in able if worker.roles == (role,)] if count is None else able[:count]
 
 
 def _suits(worker: Worker, role: str, needs: Needs) -> bool:

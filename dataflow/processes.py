@@ -15,7 +15,7 @@ import psutil
 
 from dataflow import devices
 from dataflow.environment import users_environment
-from dataflow.guarded import GuardedProcess
+from dataflow.guarded import GuardedProcess, for_worker
 from dataflow.placement import Spec
 
 # Dask's profiler and tick wake 150 times a second, and each time one of a CPU's compute threads holds up the rest.
@@ -129,7 +129,9 @@ def _discard(process: GuardedProcess) -> None:
 def _surroundings(spec: Spec) -> tuple[dict[str, str], str]:
     path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
     defaults = _ENVIRONMENT | ({} if spec.gpus else ON_A_CPU)
-    return defaults | users_environment() | {"PYTHONPATH": path, devices.VARIABLE: ",".join(spec.gpus)}, os.getcwd()
+    users = users_environment() | {devices.VARIABLE: ",".join(spec.gpus)}
+    ours = {name: value for name, value in defaults.items() if name not in users} | {"PYTHONPATH": path}
+    return for_worker(users, ours), os.getcwd()
 
 
 def _launch(spec: Spec, modules: Sequence[str] = ()) -> GuardedProcess:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dataflow.errors import ClusterError
-from dataflow.placement import GENERATOR, TRAINER, Needs, Worker, assign_roles, local_specs
+from dataflow.placement import EPISODES, GENERATOR, TRAINER, Needs, Worker, assign_roles, local_specs
 from dataflow.sbatch import directive
 
 KEYS, SCHEDULER = "dask.yaml", "scheduler.json"
@@ -98,6 +98,10 @@ def divide(needs: Needs, nodes: int, gpus: int) -> list[Pool]:
         for where, first in ((mixed, part), (range(mixed.stop, nodes), 0)):
             count = (gpus - first) // width
             pools.append(Pool(where, range(first, first + count * width), width, count))
+    if gpus:
+        pools.append(
+            Pool(range(nodes), range(0), processes=-(-(needs.count(EPISODES) or 0) // nodes), roles=(EPISODES,))
+        )
     pools = [pool for pool in pools if pool.nodes and pool.processes]
     assign_roles(needs, [worker for pool in pools for worker in pool.workers()])
     return pools

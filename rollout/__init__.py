@@ -5,12 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from rollout.agents.trajectory import LimitReached, Trajectory
+    from rollout.endpoint import Endpoint
     from rollout.records import Prompt
 
-__all__ = ["LimitReached", "Prompt", "Trajectory"]
+__all__ = ["Endpoint", "LimitReached", "Prompt", "Trajectory"]
 
 # Loaded on first use, so that a reward process does not wait for the agents and pydantic.
-_HOMES = {"LimitReached": "agents.trajectory", "Prompt": "records", "Trajectory": "agents.trajectory"}
+_HOMES = {
+    "Endpoint": "endpoint",
+    "LimitReached": "agents.trajectory",
+    "Prompt": "records",
+    "Trajectory": "agents.trajectory",
+}
 
 
 def __getattr__(name: str) -> Any:

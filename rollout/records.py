@@ -9,6 +9,8 @@ Message = dict[str, Any]
 Schema = dict[str, Any]
 """A tool, as OpenAI's chat API describes one."""
 FinishReason = Literal["stop", "length", "error"]
+SegmentReason = Literal["start", "conversation", "resample", "edit", "tools", "template"]
+"""Why a segment began, rather than going on from an earlier one."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,10 @@ class Prompt:
     """The schemas of the row's own tools, which the model is shown."""
 
 
+class CacheKey:
+    """Stands for one trajectory. While it lives, an engine may keep what it computed for its last turn."""
+
+
 @dataclass(frozen=True)
 class Sampling:
     """How to draw one completion. Temperature 0 is greedy."""
@@ -40,6 +46,8 @@ class Sampling:
     stop_ids: frozenset[int] = frozenset()
     stop: tuple[str, ...] = ()
     """Strings that end the completion, with the token that completes one."""
+    cache_key: CacheKey | None = field(default=None, compare=False)
+    """Given if another turn may follow."""
 
 
 @dataclass
@@ -66,6 +74,8 @@ class Segment:
     messages: list[Message]
     """The conversation at the segment's end."""
     finish_reason: FinishReason
+    reason: SegmentReason | None = None
+    """None if it was sampled elsewhere."""
 
     @property
     def loss_mask(self) -> list[bool]:

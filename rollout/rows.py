@@ -86,6 +86,7 @@ def to_rows(
         own = {
             "trajectory_id": f"{shared['episode_id']}-{number}",
             "segment": number,
+            "segment_reason": segment.reason,
             "prompt": segment.prompt,
             "completion": segment.completion,
             "messages": _json(segment.messages),

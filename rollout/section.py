@@ -1,6 +1,12 @@
 """The base of every config section."""
 
-from pydantic import BaseModel, ConfigDict
+import shlex
+from typing import Annotated
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict
+
+Command = Annotated[list[str], BeforeValidator(lambda given: shlex.split(given) if isinstance(given, str) else given)]
+"""A program and its arguments. One string is divided as a shell would divide it."""
 
 
 class Section(BaseModel):

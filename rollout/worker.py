@@ -1,108 +1,30 @@
-"""A generator's worker: it plays episodes, scores them, and writes them to the store."""
+"""A generator's worker: an engine, and the episodes that are played on it."""
 
 import asyncio
 import importlib.util
-import time
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
-import pyarrow as pa
-
-from rollout.agents.config import AgentConfig
-from rollout.agents.episodes import Episodes
 from rollout.chat.template import Chat
-from rollout.code import Code
 from rollout.engines import LOADING, Generator, probe
-from rollout.engines.config import EngineConfig, EngineSetup
+from rollout.engines.config import EngineSetup
 from rollout.model.source import starting_folder
-from rollout.records import Prompt, Rollout, Sampling, Score, derive_seed
-from rollout.rewards.config import RewardConfig
-from rollout.rewards.scorer import Scorer
-from rollout.rows import PlayedEpisode, sample_of, to_rows
-from rollout.seeds import seed_globals
+from rollout.player import Batch, Player, WorkerSetup, WrittenBatch
 from rollout.weights.receiver import Receiver
 from rollout.weights.updates import Update
-from storage import tables
-from storage.dumps import recorder
 from storage.errors import InputError
-from storage.events import Missing, Part
 from storage.folder import Folder
-from storage.groups import Group, summarise
+
+T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class WorkerSetup:
-    """What every generator of a run is built from."""
-
-    model: str
-    revision: str | None
-    dtype: str
-    lora_rank: int
-    chat_template: str | None
-    chat_template_args: dict[str, object]
-    engine: EngineConfig
-    agent: AgentConfig
-    reward: RewardConfig
-    code: Code
-    seed: int
-    max_new_tokens: int
-    steps: int
-    dumps: str | None = None
-    """Where `storage.dump` writes."""
-    verbose_dumps: bool = False
-    longest: int | None = None
-
-
-@dataclass(frozen=True)
-class Draw:
-    """A prompt at its position in a stream of prompts."""
-
-    position: int
-    epoch: int
-    prompt: Prompt
-
-
-@dataclass(frozen=True)
-class Batch:
-    """Groups to sample together and write as one file."""
-
-    folder: Folder
-    run_id: str
-    prefix: str
-    """What the groups' ids begin with."""
-    split: str
-    version: int
-    sampling: Sampling
-    group_size: int
-    draws: list[Draw]
-    path: str = ""
-    """Where in `folder` to write. Each attempt at a batch has its own."""
-
-
-@dataclass(frozen=True)
-class WrittenBatch:
-    """A batch's file, which is not yet committed, and its summary."""
-
-    part: Part
-    groups: list[Group]
-
-
-def _file_dumps_under(batch: Batch, draw: Draw, *sample: int) -> None:
-    """Name this task's dumps by its position in the data, which scheduling cannot change."""
-    dataset = [] if batch.split == "train" else [draw.prompt.dataset]
-    recorder.use(recorder.current()._replace(rank=".".join(map(str, [*dataset, draw.position, *sample]))))
-
-
-class RolloutWorker:
-    """One generator. It owns an engine, the reward processes, and the batches that are played but not yet written."""
+class RolloutWorker(Player):
+    """One generator. It owns an engine, and brings that to each version of the weights."""
 
     def __init__(
         self, setup: WorkerSetup, role: str, rank: int, threads: int, gpus: tuple[str, ...], shared: bool
     ) -> None:
-        seed_globals(setup.seed)  # What users' files draw as they are imported is the same on every worker.
-        self._setup, self._tags = setup, recorder.configure(setup.dumps, role, rank, setup.verbose_dumps)
-        self._scorer = Scorer(
-            setup.reward, setup.code, seed=setup.seed, max_new_tokens=setup.max_new_tokens, max_steps=setup.steps
-        )
+        super().__init__(setup, role, rank)
         with LOADING:
             folder = str(starting_folder(setup.model, setup.revision))
             chat = Chat.load(folder, setup.chat_template, setup.chat_template_args)
@@ -113,9 +35,7 @@ class RolloutWorker:
         in_bfloat16 = bool(gpus) if setup.dtype == "auto" else setup.dtype == "bfloat16"
         self._receiver = Receiver(folder)
         self._witness = probe.Witness(setup.engine.max_probe_gap, in_bfloat16)
-        self._episodes = Episodes(setup.agent, chat, setup.code)
-        self._scoring: dict[str, tuple[Batch, asyncio.Future[list[list[PlayedEpisode]]]]] = {}
-        self._scored_at = 0.0
+        self._load_episodes(chat)
 
     def build_engine(self, setup: EngineSetup) -> Generator:
         name, installed = setup.config.engine, importlib.util.find_spec("vllm") is not None
@@ -132,44 +52,17 @@ class RolloutWorker:
         return BuiltinEngine(setup)
 
     async def generate(self, batch: Batch, linger: float = 0) -> WrittenBatch | None:
-        """Play every episode. Each group's scoring begins as soon as it is complete, and `score` waits for that.
-
-        If scoring ends within `linger` seconds, this gives what `score` would have.
-        """
-        # Training samples are tagged with the earliest step that can train them.
-        tags = self._tags._replace(step=batch.version + (batch.split == "train"))
-        recorder.use(tags if batch.split == "train" else tags._replace(role="evaluator"))
-        # No two batches of a run begin alike, whichever worker plays them and however often the run is resumed.
-        first = batch.draws[0]
-        seed_globals(derive_seed(self._setup.seed, batch.split, batch.version, first.prompt.dataset, first.position))
-        playing = [
-            asyncio.gather(*(self._play(batch, draw, sample) for sample in range(batch.group_size)))
-            for draw in batch.draws
-        ]
-        scoring = asyncio.gather(
-            *(self._score(batch, draw, group) for draw, group in zip(batch.draws, playing, strict=True))
-        )
-        # If the batch is given up, nothing awaits this, and asyncio would log its cancellation as an error.
-        scoring.add_done_callback(lambda done: done.cancelled() or done.exception())
-        try:
-            await asyncio.gather(*playing)
-        except BaseException:
-            scoring.cancel()
-            raise
-        self._scoring[batch.path] = batch, scoring
+        """Play every episode. If scoring then ends within `linger` seconds, this gives what `score` would have."""
+        await self._generate(batch, self.engine)
+        _, scoring = self._scoring[batch.path]
         return await self.score(batch.path) if linger and (await asyncio.wait([scoring], timeout=linger))[0] else None
-
-    async def score(self, path: str) -> WrittenBatch:
-        batch, scoring = self._scoring.pop(path)
-        return await asyncio.to_thread(self._write, batch, await scoring)
 
     async def evaluate(self, batch: Batch) -> WrittenBatch:
         await self.generate(batch)
         return await self.score(batch.path)
 
-    def stalled_seconds(self) -> float:
-        """The time since a token was sampled or a group was scored. Not async, as users' code may block the loop."""
-        return time.monotonic() - max(self._episodes.progressed_at, self._scored_at)
+    async def with_engine(self, function: Callable[[Generator], Awaitable[T]]) -> T:
+        return await function(self.engine)
 
     async def capacity(self, length: int) -> int:
         return await self.engine.capacity(length)
@@ -185,48 +78,4 @@ class RolloutWorker:
         await self.engine.sleep()
 
     async def close(self) -> None:
-        await asyncio.gather(self._scorer.close(), self.engine.close(), asyncio.to_thread(self._receiver.close))
-        recorder.configure(None)
-
-    async def flush(self) -> None:
-        """End the scorers, wait for every dump, and raise those that failed."""
-        await self._scorer.close()
-        await asyncio.to_thread(recorder.flush)
-
-    async def _play(self, batch: Batch, draw: Draw, sample: int) -> PlayedEpisode:
-        _file_dumps_under(batch, draw, sample)
-        seed = derive_seed(self._setup.seed, batch.split, draw.prompt.id, draw.position, sample)
-        sampling, started = replace(batch.sampling, seed=seed), time.time()
-        rollout: Rollout = await self._episodes.run(draw.prompt, self.engine, sampling)
-        if rollout.cut and rollout.reward is None and not self._setup.reward.functions:
-            rollout.reward = 0.0  # Otherwise a policy that is about to lose could run into a limit, and go unscored.
-        return PlayedEpisode(draw.prompt, sample, sampling, rollout, Score(None), started, time.time() - started)
-
-    async def _score(
-        self, batch: Batch, draw: Draw, playing: asyncio.Future[list[PlayedEpisode]]
-    ) -> list[PlayedEpisode]:
-        _file_dumps_under(batch, draw)
-        episodes = await playing
-        scorable = [episode for episode in episodes if episode.rollout.segments and not episode.rollout.error]
-        started = time.time()
-        scores = await self._scorer.score(
-            [sample_of(one.prompt, one.rollout.segments, one.rollout.reward) for one in scorable], batch.version
-        )
-        for episode, score in zip(scorable, scores, strict=True):
-            episode.score, episode.score_seconds = score, time.time() - started
-        if scorable:
-            self._scored_at = time.monotonic()
-        return episodes
-
-    def _write(self, batch: Batch, groups: list[list[PlayedEpisode]]) -> WrittenBatch:
-        rows, missing = [], []
-        for draw, episodes in zip(batch.draws, groups, strict=True):
-            columns = {"run_id": batch.run_id, "split": batch.split, "epoch": draw.epoch, "position": draw.position}
-            for episode in episodes:
-                rows += to_rows(episode, batch.prefix, columns, self._setup.reward.pass_threshold)
-                if not episode.rollout.segments:
-                    missing.append(Missing(draw.position, draw.prompt.id, draw.prompt.dataset, episode.rollout.error))
-        table = pa.Table.from_pylist(rows, tables.TRAJECTORIES)
-        file = tables.write(batch.folder, batch.path, table)
-        part = Part(file=file, rows=len(rows), positions=[draw.position for draw in batch.draws], missing=missing)
-        return WrittenBatch(part, summarise(part, table, batch.prefix))
+        await asyncio.gather(super().close(), self.engine.close(), asyncio.to_thread(self._receiver.close))

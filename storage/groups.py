@@ -26,6 +26,7 @@ class Row:
     min_version: int | None
     completion_tokens: int | None
     score_seconds: float | None
+    segment_reason: str | None = None
 
 
 @dataclass(slots=True)

@@ -52,6 +52,7 @@ TRAJECTORIES = pa.schema(
         "loss_mask": pa.list_(pa.bool_()),
         "logprobs": pa.list_(pa.float32()),
         "versions": pa.list_(pa.int32()),
+        "segment_reason": pa.string(),
     }
 )
 LEDGER = pa.schema(

@@ -20,6 +20,8 @@ from training.cli import execute
 
 EXAMPLES = ROOT / "examples"
 NAMES = sorted(path.name for path in EXAMPLES.iterdir() if path.is_dir() and not path.name.startswith((".", "_")))
+NEED_PACKAGES = ("existing_agent", "mcp_tools", "openenv_server", "reasoning_gym", "verifiers_task")
+"""tests/agents/test_examples.py runs these."""
 
 
 @pytest.fixture(scope="module")
@@ -41,13 +43,15 @@ def commands_of(name):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_every_file_is_named_by_a_command_or_its_recipe(name):
+def test_every_file_is_named_by_a_command_its_recipe_or_an_import(name):
     typed, recipe = str(commands_of(name)), EXAMPLES / name / "recipe.toml"
     unused = [path.name for path in (EXAMPLES / name).glob("[!._]*") if str(path.relative_to(ROOT)) not in typed]
-    assert [file for file in unused if not (recipe.exists() and f'"{file}' in recipe.read_text())] == []
+    imported = "".join(path.read_text() for path in (EXAMPLES / name).glob("*.py"))
+    unused = [file for file in unused if f"\nfrom {file.removesuffix('.py')} import " not in imported]
+    assert [file for file in unused if not (recipe.exists() and re.search(f'[" ]{file}', recipe.read_text()))] == []
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name != "text_to_sql"])
+@pytest.mark.parametrize("name", [name for name in NAMES if name not in ("text_to_sql", *NEED_PACKAGES)])
 def test_example(name, checkout, model, client, monkeypatch, capsys):
     monkeypatch.chdir(checkout)
     for program, *arguments in commands_of(name):

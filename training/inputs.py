@@ -6,7 +6,7 @@ from rollout.agents.episodes import Episodes
 from rollout.chat.template import Chat
 from rollout.code import Code
 from rollout.data.prompts import Prompts
-from rollout.worker import WorkerSetup
+from rollout.player import WorkerSetup
 from storage.dumps.recorder import IN_RUN
 from storage.errors import InputError
 from storage.events import Pins, Record

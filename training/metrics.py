@@ -46,6 +46,7 @@ def episode_metrics(groups: Sequence[Group]) -> dict[str, float]:
     overall = summary(*groups)
     numbers = {name: overall[name] for name in _FROM_SUMMARY}
     numbers |= {"episodes": overall["episodes"], "unscored": overall["episodes"] - overall["scored"]}
+    numbers |= _segment_metrics(groups)
     components: dict[str, list[float]] = {}
     for episode in (episode for group in groups for episode in group.episodes()):
         for name, value in episode.components or ():
@@ -118,6 +119,14 @@ def as_metrics(numbers: Mapping[str, float], dataset: str | None = None) -> list
 
 def mean(values: Sequence[float]) -> float:
     return statistics.fmean(values) if values else math.nan
+
+
+def _segment_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    """How many segments a stored episode has, and how many of those began for each reason but being its first."""
+    episodes = sum(len(group.episodes()) for group in groups) or math.nan
+    reasons = Counter(row.segment_reason for group in groups for row in group.rows)
+    later = {f"segments/{name}": count / episodes for name, count in reasons.items() if name not in ("start", None)}
+    return {"segments_mean": reasons.total() / episodes} | dict(sorted(later.items()))
 
 
 def _standard_error(values: Sequence[float]) -> float:

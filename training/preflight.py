@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from rollout.agents import command
 from rollout.agents.config import AgentConfig
 from rollout.agents.episodes import Episodes
 from rollout.chat.template import Chat
@@ -49,6 +50,8 @@ def read_inputs(
     eval_sources = data.eval if evaluates and not config.eval.command else {}
     sources = [*train_sources, *eval_sources.values()]
     code = read_code(config, sources, recorded or {})
+    if sources and not config.cluster.address:
+        command.check(rollout.command)
     if evaluates:
         harness.check(config.eval)
 
@@ -107,7 +110,7 @@ def _read_template(given: str | None) -> str | None:
 
 
 def _check_rewards(config: Config, code: Code, prompt_sets: Iterable[Prompts]) -> None:
-    if not (config.reward.functions or config.rollout.agent or config.rollout.env):
+    if not (config.reward.functions or config.rollout.agent or config.rollout.command or config.rollout.env):
         raise InputError("reward.functions is empty, and there is no environment or agent to give a reward")
     for prompts in prompt_sets:
         scorer.check(config.scoring, code, prompts.columns, prompts.has_answers)

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from rollout.adapters import MCP
 from rollout.code import Code, is_code, target_of
 from rollout.code.graph import Graph
 from rollout.data.config import Source
@@ -29,6 +30,7 @@ def _specs(config: Config, sources: Sequence[Source]) -> list[str]:
     """Data functions come first. They run in the driver, so their data files are the first to be left out."""
     rollout, objective = config.rollout, config.train.objective
     playing = [*config.reward.functions, rollout.agent or "", rollout.env or "", *rollout.tools] if sources else []
+    playing = [spec for spec in playing if not spec.startswith(MCP)]
     return [*(source.path for source in sources), objective.advantage, *playing, objective.loss]
 
 
@@ -79,8 +81,12 @@ def stored_programs(config: Config, recorded: dict[str, str], overrides: Sequenc
     command = config.eval.command if evaluates else None
     sources = list(config.data.eval.values()) if evaluates and not command else []
     specs = [spec for spec in _specs(config, sources) if not _is_named(target_of(spec), overrides)]
-    is_stored = command and "eval.command" not in keys_of(overrides)
-    return programs_of(specs, recorded) + ([f"the command {shlex.join(command)}"] if command and is_stored else [])
+    commands = {"eval.command": [shlex.join(command)] if command else []}
+    if sources:
+        commands["rollout.command"] = [shlex.join(config.rollout.command)] if config.rollout.command else []
+        commands["rollout.tools"] = [spec for spec in config.rollout.tools if spec.startswith(MCP)]
+    stored = [line for key, lines in commands.items() if key not in keys_of(overrides) for line in lines]
+    return programs_of(specs, recorded) + [f"the command {line}" for line in stored]
 
 
 def programs_of_plan(plan: Plan) -> list[str]:

@@ -1,45 +1,28 @@
-"""Running episodes: the built-in agent, the checks on users' code, and what a fault costs."""
+"""Running episodes, and what a fault costs."""
 
 import asyncio
-import inspect
 import math
 import time
-from collections.abc import Callable
+from contextlib import AsyncExitStack
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
+from rollout.agents import loading
 from rollout.agents.config import AgentConfig
 from rollout.agents.environment import Environment
 from rollout.agents.guard import ADVICE, LoopGuard
 from rollout.agents.thread import EpisodeThread, is_cancellation
-from rollout.agents.tools import Tools
-from rollout.agents.trajectory import Episode, LimitReached, Trajectory, is_kept_as_rendered
+from rollout.agents.trajectory import AgentError, Episode, LimitReached, Trajectory, is_kept_as_rendered
 from rollout.chat import checks
 from rollout.chat.template import Chat
 from rollout.code import Code, user_traceback
-from rollout.engines import Generator
+from rollout.engines import Sampler
 from rollout.limits import TimeLimit, TimeLimits
-from rollout.records import Message, Prompt, Rollout, Sampling
+from rollout.records import Prompt, Rollout, Sampling
 from rollout.text import ERROR_LENGTH, clipped, clipped_values
-from storage.errors import InputError
 
 _SECONDS_TO_CLOSE = 60
-
-
-async def builtin_agent(prompt: Prompt, env: Environment | None, start: Callable[..., Trajectory]) -> Trajectory:
-    """A reply with tool calls goes to the tools, any other to the environment. With neither, there is one turn."""
-    trajectory = start(prompt.messages if env is None else _opening(prompt.messages, await env.reset(prompt)))
-    while True:
-        reply = await trajectory.generate()
-        if await trajectory.call_tools():
-            continue
-        if env is None:
-            return trajectory
-        observation, _, done = await env.step(reply)
-        if done:
-            return trajectory
-        trajectory.messages += _as_messages(observation)
 
 
 class Episodes:
@@ -50,12 +33,8 @@ class Episodes:
         self.progressed_at = time.monotonic()
         """When an episode was last being sampled."""
         self._limits = TimeLimits() if config.single_turn else LoopGuard(config.episode_timeout)
-        self._agent = builtin_agent if config.agent is None else _load_agent(config.agent, code)
-        self._env = None if config.env is None else _load_env(config.env, code)
-        try:
-            self._tools = Tools(map(code.load, config.tools))
-        except TypeError as error:
-            raise InputError(f"rollout.tools: {error}") from None
+        self._agent, self._env = loading.load_agent(config, code), loading.load_env(config.env, code)
+        self._tools, self._servers = loading.load_tools(config.tools, code)
         if config.tools and config.max_turns > 1:
             checks.check_tools(chat, self._tools.schemas)
         self._calls_tools = bool(config.tools) or (
@@ -65,7 +44,7 @@ class Episodes:
     def notes(self, rows_have_tools: bool) -> list[str]:
         """What to tell the user at the start: where these episodes can't follow the model's own chat template."""
         config = self._config
-        has_turns = config.max_turns > 1 and bool(config.env or config.agent)
+        has_turns = config.max_turns > 1 and bool(config.env or config.agent or config.command)
         return list(checks.notes(self._chat, has_tools=self._calls_tools or rows_have_tools, has_turns=has_turns))
 
     def render(self, prompt: Prompt) -> str:
@@ -78,7 +57,7 @@ class Episodes:
         text = self.render(prompt)
         return self._chat.overflow(text) or len(self._chat.tokenize(text))
 
-    async def run(self, prompt: Prompt, generator: Generator, sampling: Sampling) -> Rollout:
+    async def run(self, prompt: Prompt, generator: Sampler, sampling: Sampling) -> Rollout:
         """Play one episode. Only the generator's failure and cancellation are raised.
 
         A single-turn episode does not yield before it reaches the generator, so requests keep the episodes' order.
@@ -95,6 +74,7 @@ class Episodes:
             limit=limit,
             thread=EpisodeThread(limit),
             progressed=self._note_progress,
+            cache_keys=None if self._config.single_turn else {},
         )
         try:
             async with self._limits.enforce(limit):
@@ -107,7 +87,7 @@ class Episodes:
         except (Exception, asyncio.CancelledError) as error:
             if is_cancellation(error):
                 raise
-            rollout = _failed(user_traceback(error))
+            rollout = _failed(str(error) if isinstance(error, AgentError) else user_traceback(error), episode)
         finally:
             episode.end()
             closing_error = await self._close(env) if env is not None else None
@@ -116,15 +96,22 @@ class Episodes:
             raise episode.engine_failure
         if limit.timeout.expired():
             late = f"the episode took longer than rollout.episode_timeout = {limit.seconds:g} seconds"
-            return _failed(_with_place(late, limit, episode.thread.stuck_at))
-        return _failed(closing_error) if closing_error and not rollout.error else rollout
+            return _failed(_with_place(late, limit, episode.thread.stuck_at), episode)
+        return _failed(closing_error, episode) if closing_error and not rollout.error else rollout
+
+    async def close(self) -> None:
+        if close := getattr(self._agent, "close", None):
+            await close()
 
     async def _play(self, prompt: Prompt, env: Environment | None, episode: Episode) -> Rollout:
         if env is not None:
             await env._open()
         cut = False
         try:
-            returned = await episode.thread.call(self._agent, prompt, env, episode.start)
+            async with AsyncExitStack() as connections:
+                for server in self._servers:
+                    episode.tools = episode.tools.calling(await connections.enter_async_context(server.connect()))
+                returned = await self._agent(prompt, env, episode)
         except (LimitReached, ExceptionGroup) as error:
             # A task group wraps what its tasks raise.
             if isinstance(error, ExceptionGroup) and error.split(LimitReached)[1]:
@@ -175,8 +162,9 @@ class Episodes:
             return _with_place(f"the environment did not close within {limit.seconds:g} seconds", limit)
 
 
-def _failed(error: str) -> Rollout:
-    return Rollout([], error=clipped(error, ERROR_LENGTH))
+def _failed(error: str, episode: Episode) -> Rollout:
+    error = episode.output + error
+    return Rollout([], error=clipped(error.replace(episode.secret, "***") if episode.secret else error, ERROR_LENGTH))
 
 
 def _with_place(late: str, limit: TimeLimit, stuck_at: str = "") -> str:
@@ -184,48 +172,3 @@ def _with_place(late: str, limit: TimeLimit, stuck_at: str = "") -> str:
     if limit.blocks and limit.blocked_at:
         return f"{limit.blocked_at}{late}: it blocked the event loop for {limit.blocked_seconds:.1f} s. {ADVICE}"
     return stuck_at + late
-
-
-def _opening(messages: list[Message], observation: Any) -> list[Message]:
-    if observation is None:
-        return messages
-    users = [index for index, message in enumerate(messages) if message["role"] == "user"]
-    if not isinstance(observation, str):
-        return _as_messages(observation)
-    if not users:
-        return messages + _as_messages(observation)
-    # Many templates refuse two messages of the user's in a row.
-    last = users[-1]
-    joined = {"role": "user", "content": f"{messages[last]['content']}\n\n{observation}"}
-    return [*messages[:last], joined, *messages[last + 1 :]]
-
-
-def _as_messages(observation: Any) -> list[Message]:
-    if not isinstance(observation, str | list):
-        raise TypeError(f"an observation should be text or a list of messages, not {observation!r:.200}")
-    return [{"role": "user", "content": observation}] if isinstance(observation, str) else observation
-
-
-def _load_agent(spec: str, code: Code) -> Callable:
-    agent = code.load(spec)
-    if not (inspect.iscoroutinefunction(agent) and _takes(agent, 3)):
-        raise InputError(f"rollout.agent: {spec} should be written as `async def name(prompt, env, start)`")
-    return agent
-
-
-def _load_env(spec: str, code: Code) -> Any:
-    kind = code.load(spec)
-    if not (inspect.isclass(kind) and _takes(kind, 0)):
-        raise InputError(f"rollout.env: {spec} should be a class that is made with no arguments")
-    for method, argument in (("reset", "prompt"), ("step", "reply")):
-        if not _takes(getattr(kind, method, None), 2):
-            raise InputError(f"rollout.env: {spec} should have a method `{method}(self, {argument})`")
-    return kind
-
-
-def _takes(function: Any, count: int) -> bool:
-    try:
-        inspect.signature(function).bind(*range(count))
-    except TypeError:
-        return False
-    return True

@@ -10,6 +10,7 @@ import traceback
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import nullcontext
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
@@ -78,10 +79,13 @@ class EpisodeThread(CallThread):
         self.stuck_at = ""
         """The stack of the last call that was cancelled while it ran."""
 
-    async def call(self, function: Callable, /, *args: Any, keep: Callable[[Any], Any] = lambda whole: whole) -> Any:
+    async def call(
+        self, function: Callable, /, *args: Any, keep: Callable[[Any], Any] = lambda whole: whole, samples: bool = False
+    ) -> Any:
         """What `keep` makes of the function's result.
 
         It runs where the function did, or the huge results of many threads would all wait for the loop at once.
+        A function that `samples` waits for its own requests, so the clock stops while those are queued.
         """
 
         def job() -> Any:
@@ -89,16 +93,16 @@ class EpisodeThread(CallThread):
             return result if inspect.isawaitable(result) else keep(result)
 
         try:
-            result = job() if inspect.iscoroutinefunction(function) else await self._call_sync(job)
+            result = job() if inspect.iscoroutinefunction(function) else await self._call_sync(job, samples)
             return keep(await result) if inspect.isawaitable(result) else result
         except ORDINARY:
             raise
         except BaseException as error:
             raise as_ordinary(error) from None
 
-    async def _call_sync(self, job: Callable[[], Any]) -> Any:
+    async def _call_sync(self, job: Callable[[], Any], samples: bool) -> Any:
         try:
-            with self._limit.activity():
+            with nullcontext() if samples else self._limit.activity():
                 result, error = await asyncio.wrap_future(self.submit(partial(contextvars.copy_context().run, job)))
         except asyncio.CancelledError:
             self.stuck_at = self.stack()

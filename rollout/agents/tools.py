@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from copy import copy
 from functools import partial
 from typing import Any
@@ -32,6 +32,12 @@ class Tools:
         """These tools, listed after a row's `schemas`. A schema is the description of the function with its name."""
         tools, names = copy(self), {schema["function"]["name"] for schema in schemas}
         tools.schemas = [*schemas, *(own for own in self.schemas if own["function"]["name"] not in names)]
+        return tools
+
+    def calling(self, functions: Mapping[str, Callable]) -> "Tools":
+        """These tools, with `functions` for some that were only shown. Those check their own arguments."""
+        tools = copy(self)
+        tools._functions = {**self._functions, **functions}
         return tools
 
     def can_answer(self, calls: list[Call | None]) -> bool:

@@ -1,6 +1,7 @@
 """A conversation with the model, kept as the token ids that the model saw and sampled."""
 
 import asyncio
+import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -11,9 +12,9 @@ from rollout.agents.guard import guarded_by
 from rollout.agents.thread import EpisodeThread, is_cancellation
 from rollout.agents.tools import Tools
 from rollout.chat import reasoning
-from rollout.engines import LISTENER, Generator
+from rollout.engines import LISTENER, Sampler
 from rollout.limits import TimeLimit
-from rollout.records import Completion, FinishReason, Message, Sampling, Segment, derive_seed
+from rollout.records import CacheKey, Completion, FinishReason, Message, Sampling, Segment, SegmentReason, derive_seed
 from rollout.text import clipped_values
 from storage.errors import InputError
 
@@ -24,13 +25,20 @@ if TYPE_CHECKING:
 class LimitReached(Exception):
     """A trajectory has used up `max_turns` or the model's context. Uncaught, it ends the episode as `length`."""
 
+    _tokens: int | None = None
+    """How many the messages have at least, if it is the context that is full."""
+
+
+class AgentError(Exception):
+    """An episode has failed in a way of which our own traceback would say nothing."""
+
 
 @dataclass
 class Episode:
     """What the trajectories of one episode share."""
 
     chat: "Chat"
-    generator: Generator
+    generator: Sampler
     sampling: Sampling
     max_turns: int
     tools: Tools
@@ -44,6 +52,14 @@ class Episode:
     step_rewards: list[float] = field(default_factory=list)
     engine_failure: BaseException | None = None
     over: bool = False
+    numbers: Iterator[int] = field(default_factory=itertools.count)
+    """For its trajectories."""
+    cache_keys: dict[int, CacheKey] | None = None
+    """By trajectory. None if each has only one turn."""
+    secret: str = ""
+    """Its key to the endpoint, which no error may show."""
+    output: str = ""
+    """What its program has printed, to be kept if it fails."""
 
     def start(self, messages: list[Message], tools: Iterable[Callable] | None = None) -> "Trajectory":
         """Begin a trajectory from a copy of `messages`, with the run's tools unless others are given."""
@@ -59,13 +75,23 @@ class Episode:
 
     def end(self) -> None:
         """Refuse further samples, and let go of the trajectories, which as a cycle would keep their text."""
-        self.over, self.trajectories = True, []
+        self.over, self.trajectories, self.cache_keys = True, [], None
 
-    async def sample(self, ids: list[int], seed: int) -> Completion:
+    async def sample(
+        self, ids: list[int], trajectory: int, turn: int, max_tokens: int | None, stop: tuple[str, ...]
+    ) -> Completion:
+        """`max_tokens` and `stop` can only end the reply sooner than the run's settings would."""
         if self.over:
             raise RuntimeError("the episode is over")
         room = min(self.sampling.max_new_tokens, self.chat.context_length - len(ids))
-        sampling = replace(self.sampling, max_new_tokens=room, seed=seed, stop_ids=self.chat.stop_ids)
+        sampling = replace(
+            self.sampling,
+            max_new_tokens=min(room, max_tokens or room),
+            seed=derive_seed(self.sampling.seed, trajectory, turn),
+            stop_ids=self.chat.stop_ids,
+            stop=self.sampling.stop + stop,
+            cache_key=None if self.cache_keys is None else self.cache_keys.setdefault(trajectory, CacheKey()),
+        )
         try:
             with self._listening(), guarded_by(None):  # The engine's tasks serve every episode.
                 return await self.generator.generate(ids, sampling)
@@ -99,17 +125,27 @@ class _Opened(NamedTuple):
     reply: str
 
 
+class Turn(NamedTuple):
+    sampled: str
+    """The text of the sampled tokens, without a stop token."""
+    prompt_tokens: int
+    completion_tokens: int
+
+
 class Trajectory:
     """One conversation. Change `messages` as you like between replies, and set `reward` if you have one."""
 
     def __init__(self, episode: Episode, messages: list[Message], tools: Tools) -> None:
         self.messages = messages
         self.reward: float | None = None
-        self._episode, self._tools, self._index = episode, tools, len(episode.trajectories)
+        self._episode, self._tools, self._index = episode, tools, next(episode.numbers)
+        self._reason: SegmentReason = "conversation" if self._index else "start"
         self._segments: list[Segment] = []
         self._turns = 0
         self._text = ""  # What the last segment spells, without its final stop token.
         self._stop: tuple[int, ...] = ()  # That token, if it has one.
+        self._reply_at = 0  # Where in that text the last reply begins.
+        self._schemas = tools.schemas  # Those that the last reply was shown.
         self._opened: dict[int, _Opened] = {}  # By the index of the message.
 
     @property
@@ -119,35 +155,7 @@ class Trajectory:
 
     async def generate(self) -> str:
         """Sample a reply, add it to `messages` and return its text. A last message of the assistant's is continued."""
-        chat, turn, messages = self._episode.chat, self._turns, self._episode.copy(self.messages)
-        self._check_turns()
-        # A template that knows nothing of thoughts got the opening from an earlier message, and still has it there.
-        whole = [self._whole(messages, index) for index in range(len(messages))] if chat.dialect.marks else messages
-        rendered = is_kept_as_rendered(messages, self._episode.rendered)
-        text = chat.render(whole, self._tools.schemas, rendered=rendered, any_text=True)
-        earlier, added = self._context(text)
-        ids = [*(earlier.token_ids if earlier else ()), *added]
-        self._check_context(len(ids))
-        sampled = await self._episode.sample(ids, derive_seed(self._episode.sampling.seed, self._index, turn))
-        if turn != self._turns:
-            raise RuntimeError("a trajectory takes one reply at a time; start another to sample side by side")
-
-        self._stop = tuple(sampled.token_ids[-1:]) if sampled.token_ids[-1] in chat.stop_ids else ()
-        reply = chat.decode(sampled.token_ids[: len(sampled.token_ids) - len(self._stop)])
-        self._turns, self._text = turn + 1, text + reply
-        if messages[-1]["role"] != "assistant" or not messages[-1].get("content"):
-            self._note_opening(len(messages) - (messages[-1]["role"] == "assistant"), text, reply)
-        for conversation in (messages, self.messages):
-            _add_reply(conversation, reply, text)
-        if earlier is None:
-            earlier = Segment([], [], [], chat.shown(text), "", [], "length")
-            self._segments.append(earlier)
-        earlier.token_ids = ids + sampled.token_ids
-        earlier.logprobs += [0.0] * len(added) + sampled.logprobs
-        earlier.versions += [-1] * len(added) + sampled.versions
-        earlier.completion = (chat.shown(text) + reply)[len(earlier.prompt) :]
-        earlier.messages, earlier.finish_reason = messages, sampled.finish_reason
-        return reply
+        return (await self._take_turn()).sampled
 
     async def call_tools(self) -> bool:
         """Run the tool calls of the last reply in order, and add their results to `messages`. False if it has none."""
@@ -162,6 +170,47 @@ class Trajectory:
             result = await self._tools.answer(call, self._episode.thread, chat.max_characters, chat.dialect.example)
             self.messages.append(result)
         return True
+
+    async def _take_turn(self, max_tokens: int | None = None, stop: tuple[str, ...] = (), begin: str = "") -> Turn:
+        """`begin` is written for the model, at the start of its answer."""
+        chat, turn, messages = self._episode.chat, self._turns, self._episode.copy(self.messages)
+        self._check_turns()
+        # A template that knows nothing of thoughts got the opening from an earlier message, and still has it there.
+        whole = [self._whole(messages, index) for index in range(len(messages))] if chat.dialect.marks else messages
+        rendered = is_kept_as_rendered(messages, self._episode.rendered)
+        text = chat.render(whole, self._tools.schemas, rendered=rendered, any_text=True)
+        begin = begin and reasoning.closing(text) + begin
+        earlier, added, shown = self._context(text + begin)
+        ids = [*(earlier.token_ids if earlier else ()), *added]
+        self._check_context(len(ids))
+        sampled = await self._episode.sample(ids, self._index, turn, max_tokens, stop)
+        if turn != self._turns:
+            raise RuntimeError("a trajectory takes one reply at a time; start another to sample side by side")
+
+        self._stop = tuple(sampled.token_ids[-1:]) if sampled.token_ids[-1] in chat.stop_ids else ()
+        written = chat.decode(sampled.token_ids[: len(sampled.token_ids) - len(self._stop)])
+        if earlier is None:
+            earlier, shown = Segment([], [], [], shown, "", [], "length", self._why_new(messages)), ""
+            self._segments.append(earlier)
+        reply, self._schemas = begin + written, self._tools.schemas
+        self._turns, self._text, self._reply_at = turn + 1, text + reply, len(text)
+        if messages[-1]["role"] != "assistant" or not messages[-1].get("content"):
+            self._note_opening(len(messages) - (messages[-1]["role"] == "assistant"), text, reply)
+        for conversation in (messages, self.messages):
+            _add_reply(conversation, reply, text)
+        earlier.token_ids = ids + sampled.token_ids
+        earlier.logprobs += [0.0] * len(added) + sampled.logprobs
+        earlier.versions += [-1] * len(added) + sampled.versions
+        earlier.completion += shown + written
+        earlier.messages, earlier.finish_reason = messages, sampled.finish_reason
+        return Turn(written, len(ids), len(sampled.token_ids))
+
+    def _why_new(self, messages: list[Message]) -> SegmentReason:
+        if not self._segments:
+            return self._reason
+        if messages[: len(before := self._segments[-1].messages)] != before:
+            return "edit"
+        return "template" if self._tools.schemas == self._schemas else "tools"
 
     def _note_opening(self, index: int, prompt: str, reply: str) -> None:
         opening = reasoning.opening(prompt)
@@ -180,15 +229,19 @@ class Trajectory:
             return message | {"content": opened.opening + text}
         return message
 
-    def _context(self, text: str) -> tuple[Segment | None, tuple[int, ...]]:
-        """The segment that `text` goes on from and the ids to add to it, or no segment and all the ids."""
+    def _context(self, text: str) -> tuple[Segment | None, tuple[int, ...], str]:
+        """The segment that `text` goes on from, with the ids and the text to add to it. Or none, and all of both."""
         chat = self._episode.chat
         self._check_context(chat.overflow(text))
-        if self._segments and text.startswith(self._text):
-            added = chat.tokenize(text[len(self._text) :], continues=True)
+        if self._segments and (end := self._end_of_reply(text)) is not None:
+            added = chat.tokenize(text[end:], continues=True)
             if added[: len(self._stop)] == self._stop:
-                return self._segments[-1], added[len(self._stop) :]
-        return None, chat.tokenize(text)
+                return self._segments[-1], added[len(self._stop) :], chat.shown(text[end:])
+        return None, chat.tokenize(text), chat.shown(text)
+
+    def _end_of_reply(self, text: str) -> int | None:
+        """Where the last reply ends in `text`, if that has changed nothing up to there."""
+        return len(self._text) if text.startswith(self._text) else None
 
     def _check_turns(self) -> None:
         if self._turns >= self._episode.max_turns:
@@ -196,12 +249,14 @@ class Trajectory:
 
     def _check_context(self, tokens: int) -> None:
         if tokens >= (limit := self._episode.chat.context_length):
-            self._cut(f"the messages leave no room for a reply in the model's context of {limit} tokens")
+            self._cut(f"the messages leave no room for a reply in the model's context of {limit} tokens", tokens)
 
-    def _cut(self, reason: str) -> None:
+    def _cut(self, reason: str, tokens: int | None = None) -> None:
         if self._segments:
             self._segments[-1].finish_reason = "length"
-        raise LimitReached(reason)
+        limit = LimitReached(reason)
+        limit._tokens = tokens
+        raise limit
 
 
 def is_kept_as_rendered(messages: list[Message], rendered: str | None) -> bool:

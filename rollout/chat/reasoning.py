@@ -31,6 +31,11 @@ def opening(prompt: str) -> str:
     return next((prompt[len(text) - len(marks.begin) :] for marks in MARKS if text.endswith(marks.begin)), "")
 
 
+def closing(prompt: str) -> str:
+    """What ends the thought that a rendered prompt opens, if it opens one."""
+    return next((f"\n{marks.end}\n\n" for marks in MARKS if prompt.rstrip().endswith(marks.begin)), "")
+
+
 def is_only_thought(reply: str) -> bool:
     """Whether `reply` begins a thought and never ends it."""
     return any(reply.lstrip().startswith(marks.begin) and marks.end not in reply for marks in MARKS)

@@ -27,8 +27,8 @@ class WeightsError(ValueError):
     """An engine does not hold the weights that it was given. No restart mends that."""
 
 
-class Generator(Protocol):
-    """What every engine does. It is built from an `EngineSetup` on any thread; all calls come from one event loop."""
+class Sampler(Protocol):
+    """What an episode needs of an engine, which may be on another worker."""
 
     async def generate(self, token_ids: Sequence[int], sampling: Sampling) -> Completion:
         """Continue `token_ids` up to a stop id, a stop string or `max_new_tokens`. Cancelling drops the request.
@@ -36,6 +36,10 @@ class Generator(Protocol):
         A logprob is that of the distribution that was sampled: after temperature and top-p, and at temperature 1 when
         greedy. The caller keeps the request within the model's context. The `LISTENER` hears how it is doing.
         """
+
+
+class Generator(Sampler, Protocol):
+    """What every engine does. It is built from an `EngineSetup` on any thread; all calls come from one event loop."""
 
     async def capacity(self, length: int) -> int:
         """How many sequences of `length` tokens the cache holds."""

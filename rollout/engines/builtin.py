@@ -15,7 +15,8 @@ from torch import Tensor
 
 from rollout.engines import LISTENER, Listener, NewWeights
 from rollout.engines.config import EngineSetup
-from rollout.engines.decoders import Decoder, PaddedDecoder, TreeDecoder
+from rollout.engines.decoders import Decoder, Fresh, PaddedDecoder, TreeDecoder
+from rollout.engines.kept import KeptTurns, Past, shared_length
 from rollout.engines.stops import StopStrings
 from rollout.engines.weights import Weights
 from rollout.model import onednn
@@ -24,6 +25,9 @@ from rollout.model.causal_lm import CausalLM
 from rollout.model.loading import compute_dtype, device_for, load_model, without_towers
 from rollout.model.names import Names
 from rollout.records import Completion, Sampling
+
+DONORS = 32
+"""How many of the newest requests are searched for a prefix to share."""
 
 
 @dataclass
@@ -36,6 +40,8 @@ class Request:
     completion: Completion = field(default_factory=Completion)
     slot: int = -1
     """Requests with the same tokens and settings share one, until they draw different tokens."""
+    past: Past | None = None
+    """What was kept of its trajectory's last turn, from when it is admitted until it is prefilled."""
 
 
 class BuiltinEngine:
@@ -50,7 +56,7 @@ class BuiltinEngine:
             self._load(setup.folder, dtype, pack=False)
         self._max_batch, self._max_tokens = setup.config.max_batch, _cache_tokens(self._model, setup, dtype)
         self._stops = StopStrings(setup.folder)
-        self._version = 0
+        self._version, self._kept = 0, KeptTurns()
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
         self._turn = asyncio.Lock()
@@ -69,6 +75,7 @@ class BuiltinEngine:
 
     async def update(self, version: int, weights: NewWeights, probe: Sequence[int] = ()) -> list[float]:
         async with self._turn:
+            self._kept.clear()
             for request in self._running:
                 request.set_queued(True)
             if self._device.type == "cuda":
@@ -87,13 +94,14 @@ class BuiltinEngine:
     async def sleep(self) -> None:
         if self._device.type == "cuda":
             async with self._turn:
+                self._kept.clear()
                 await self._compute(self._model.to, "cpu")
 
     async def close(self) -> None:
         if self._serving:
             self._serving.cancel()
         await asyncio.to_thread(self._thread.shutdown)
-        del self._model, self._decoder, self._weights
+        del self._model, self._decoder, self._weights, self._kept
         torch.cuda.empty_cache()
 
     def _load(self, folder: str, dtype: torch.dtype, pack: bool) -> bool:
@@ -111,7 +119,7 @@ class BuiltinEngine:
 
     @torch.inference_mode()
     def _score(self, ids: list[int]) -> list[float]:
-        logits = self._decoder.step([], [], [ids[:length] for length in range(1, len(ids))], 0)
+        logits = self._decoder.step([], [], [Fresh(ids[:length]) for length in range(1, len(ids))], 0)
         return logits.float().log_softmax(-1)[range(len(logits)), ids[1:]].tolist()
 
     async def _compute(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -136,8 +144,25 @@ class BuiltinEngine:
                     for request in self._running + joining:
                         if not request.future.done():
                             request.future.set_exception(error)
-                self._running = [request for request in self._running + joining if not _finished(request, self._stops)]
+                stepped = [request for request in self._running + joining if not request.future.done()]
+                self._running = [request for request in stepped if not _finished(request, self._stops)]
+                await self._keep([r for r in stepped if r.future.done() and r.sampling.cache_key])
                 self._rest()
+
+    async def _keep(self, finished: list[Request]) -> None:
+        """For the trajectories' next turns, in the room that the running requests leave."""
+        if not finished:
+            return
+        tokens = {r.slot: [*r.prompt, *r.completion.token_ids[:-1]] for r in finished}
+        pasts = await self._compute(lambda: {slot: self._decoder.past(slot, len(tokens[slot])) for slot in tokens})
+        for request in finished:
+            if (key := request.sampling.cache_key) and (past := pasts[request.slot]):
+                self._kept.put(key, tokens[request.slot], past)
+        self._make_room(self._running)
+
+    def _make_room(self, requests: list[Request]) -> None:
+        longest = max((len(r.prompt) + r.sampling.max_new_tokens for r in requests), default=0)
+        self._kept.trim(self._max_tokens - len(requests) * longest)
 
     def _rest(self) -> None:
         """With nothing running, free the cache, and end the thread: its OpenMP pool would slow a trainer's."""
@@ -156,9 +181,20 @@ class BuiltinEngine:
                 longest = max(longest, len(request.prompt) + request.sampling.max_new_tokens)
                 if count > 1 and (count > self._max_batch or count * longest > self._max_tokens):
                     break
+                request.past = self._kept.take(request.sampling.cache_key, request.prompt)
                 joining.append(request)
             self._waiting.popleft()
+        if joining:
+            self._make_room(self._running + joining)
         return joining
+
+    def _past_of(self, request: Request, running: list[Request]) -> Past | None:
+        """Agents' first requests come one by one, so each takes what it shares from one that is being decoded."""
+        if request.past or not (request.sampling.cache_key and running):
+            return request.past
+        shared, slot = max((shared_length(other.prompt, request.prompt), other.slot) for other in running[-DONORS:])
+        # Otherwise it is better off in a tree with those that join beside it.
+        return self._decoder.past(slot, shared) if 2 * shared > len(request.prompt) else None
 
     @torch.inference_mode()
     def _step(self, running: list[Request], joining: list[Request]) -> None:
@@ -172,11 +208,12 @@ class BuiltinEngine:
         order = _keep_slots(list(branches))
         parents, tokens = [parent for parent, _ in order], [token for _, token in order]
         ahead = max(r.sampling.max_new_tokens - len(r.completion.token_ids) for r in running + joining) - 1
-        logits = self._decoder.step(parents, tokens, [list(key[2:]) for key in fresh], ahead)
+        sequences = [Fresh(list(key[2:]), self._past_of(requests[0], running)) for key, requests in fresh.items()]
+        logits = self._decoder.step(parents, tokens, sequences, ahead)
         slots = [branches[key] for key in order] + list(fresh.values())
         for slot, (requests, tokens, logprobs) in enumerate(zip(slots, *_sample(logits, slots), strict=True)):
             for request, token, logprob in zip(requests, tokens, logprobs, strict=False):
-                request.slot = slot
+                request.slot, request.past = slot, None
                 request.completion.token_ids.append(token)
                 request.completion.logprobs.append(logprob)
                 request.completion.versions.append(self._version)

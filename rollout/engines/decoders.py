@@ -3,27 +3,37 @@
 import itertools
 import sys
 from functools import cache
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rollout.engines.kept import Past
 from rollout.model import attention
 from rollout.model.attention import Scores
 from rollout.model.causal_lm import CausalLM
-from rollout.model.forest import Forest, pack
+from rollout.model.forest import Forest, cut, pack
 
 PREFILL_TOKENS = 2048
 GROWTH = 64
 
 
+class Fresh(NamedTuple):
+    tokens: list[int]
+    past: Past | None = None
+    """What `Decoder.past` gave for its first tokens, which then need not be computed."""
+
+
 class Decoder(Protocol):
-    def step(self, parents: list[int], tokens: list[int], fresh: list[list[int]], ahead: int) -> Tensor:
+    def step(self, parents: list[int], tokens: list[int], fresh: list[Fresh], ahead: int) -> Tensor:
         """Make slot i the old slot `parents[i]` plus `tokens[i]`, and add a slot for each `fresh` sequence after those.
 
         Returns the logits [slots, vocabulary]. No sequence will grow by more than `ahead` tokens after this.
         """
+
+    def past(self, slot: int, length: int) -> Past | None:
+        """A copy of the slot's first keys and values, if this decoder can go on from one."""
 
     def clear(self) -> None:
         """Forget every slot, and free the cache."""
@@ -43,13 +53,16 @@ class TreeDecoder:
         self._cache: dict[int, Tensor] = {}
         self._lengths: list[int] = []
 
-    def step(self, parents: list[int], tokens: list[int], fresh: list[list[int]], ahead: int) -> Tensor:
-        self._lengths = [self._lengths[parent] + 1 for parent in parents] + [len(sequence) for sequence in fresh]
+    def step(self, parents: list[int], tokens: list[int], fresh: list[Fresh], ahead: int) -> Tensor:
+        self._lengths = [self._lengths[parent] + 1 for parent in parents] + [len(one.tokens) for one in fresh]
         self._spare = min(ahead, GROWTH)
         states = [self._decode(parents, tokens)] if parents else []
         if fresh:
-            states.append(self._prefill(len(parents), [np.array(sequence) for sequence in fresh]))
+            states.append(self._prefill(len(parents), fresh))
         return self._head(torch.cat(states))
+
+    def past(self, slot: int, length: int) -> Past:
+        return [held[:, slot, :, :length].clone() for held in self._cache.values()]
 
     def _tensor(self, values: Any) -> Tensor:
         return torch.as_tensor(values, dtype=torch.long, device=self._device)
@@ -93,10 +106,37 @@ class TreeDecoder:
 
         return self._lm.states(self._tensor(tokens)[:, None], position_ids=positions[:, None], attend=attend)[:, 0]
 
-    def _prefill(self, first: int, sequences: list[np.ndarray]) -> Tensor:
-        packs = pack(sequences, PREFILL_TOKENS)
-        states = torch.cat([self._prefill_pack([first + n for n in p], [sequences[n] for n in p]) for p in packs])
-        return states[self._tensor(np.argsort(np.concatenate(packs)))]
+    def _prefill(self, first: int, fresh: list[Fresh]) -> Tensor:
+        new = {slot: np.array(one.tokens) for slot, one in enumerate(fresh, first) if not one.past}
+        begun = [(slot, one.tokens, one.past) for slot, one in enumerate(fresh, first) if one.past]
+        order, states, slots = [], [], list(new)
+        for members in pack(list(new.values()), PREFILL_TOKENS):
+            order += (own := [slots[member] for member in members])
+            states.append(self._prefill_pack(own, [new[slot] for slot in own]))
+        lengths = [len(tokens) - past[0].shape[2] for _, tokens, past in begun]
+        for run in cut(lengths, [0] * len(lengths), PREFILL_TOKENS):
+            order += [begun[member][0] for member in run]
+            states.append(self._extend(begun[run.start : run.stop]))
+        return torch.cat(states)[self._tensor(np.argsort(order))]
+
+    def _extend(self, begun: list[tuple[int, list[int], Past]]) -> Tensor:
+        """The new tokens of all the sequences form one row, in which each attends to its own slot."""
+        spans = [range(past[0].shape[2], len(tokens)) for _, tokens, past in begun]
+        row = self._tensor([tokens[at] for (_, tokens, _), span in zip(begun, spans, strict=True) for at in span])
+        sizes, layers = list(map(len, spans)), itertools.count()
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, scores: Scores) -> Tensor:
+            held, outputs = self._room(layer := next(layers), key), []
+            parts = query.split(sizes, 2), torch.cat([key, value]).split(sizes, 2)
+            for (slot, _, past), span, queries, added in zip(begun, spans, *parts, strict=True):
+                held[:, slot, :, : span.start], held[:, slot, :, span.start : span.stop] = past[layer], added
+                for start, block in zip(span[:: attention.BLOCK], queries.split(attention.BLOCK, 2), strict=True):
+                    outputs.append(_attend_from(start, block, held[:, slot], scores))
+            return torch.cat(outputs, 2)
+
+        positions = self._tensor(list(itertools.chain(*spans)))
+        states = self._lm.states(row[None], position_ids=positions[None], attend=attend)[0]
+        return states[self._tensor(np.cumsum(sizes) - 1)]
 
     def _prefill_pack(self, slots: list[int], sequences: list[np.ndarray]) -> Tensor:
         forest = Forest.of(sequences)
@@ -114,6 +154,15 @@ class TreeDecoder:
         return states[self._tensor([path[-1] for path in forest.paths])]
 
 
+def _attend_from(start: int, query: Tensor, held: Tensor, scores: Scores) -> Tensor:
+    """For queries at the positions from `start` on, in a sequence whose keys and values are `held`."""
+    end = start + query.shape[2]
+    first = max(0, start + 1 - (scores.window or end))
+    behind = torch.arange(start, end, device=query.device)[:, None] - torch.arange(first, end, device=query.device)
+    mask = torch.where((behind >= 0) & (behind < (scores.window or end)), 0.0, -torch.inf).to(query.dtype)
+    return attention.masked(query, held[:1, :, first:end], held[1:, :, first:end], mask, scores)
+
+
 class PaddedDecoder:
     """For a model without trees: left-padded rows and its own cache, built again whenever sequences join."""
 
@@ -128,8 +177,12 @@ class PaddedDecoder:
         self._cache: dict[str, Any] = {}
         self._width = 0
 
-    def step(self, parents: list[int], tokens: list[int], fresh: list[list[int]], ahead: int) -> Tensor:
-        self._sequences = [[*self._sequences[p], token] for p, token in zip(parents, tokens, strict=True)] + fresh
+    def past(self, slot: int, length: int) -> None:
+        return None
+
+    def step(self, parents: list[int], tokens: list[int], fresh: list[Fresh], ahead: int) -> Tensor:
+        self._sequences = [[*self._sequences[p], token] for p, token in zip(parents, tokens, strict=True)]
+        self._sequences += [one.tokens for one in fresh]
         if fresh or not self._cache:
             return self._prefill(self._part)
         for held in self._cache.values():

@@ -8,9 +8,10 @@ import pytest
 from rollout.agents.config import AgentConfig
 from rollout.code import Code
 from rollout.engines.config import EngineConfig
+from rollout.player import Batch, Draw, WorkerSetup
 from rollout.records import Prompt, Sampling
 from rollout.rewards.config import RewardConfig
-from rollout.worker import Batch, Draw, RolloutWorker, WorkerSetup
+from rollout.worker import RolloutWorker
 from storage import tables
 from storage.dumps import recorder
 from storage.folder import Folder
@@ -20,6 +21,7 @@ from tests.rollout.scripted import PROMPT, Script
 class Endless(RolloutWorker):
     def __init__(self):
         self._tags, self._scoring, self._setup = recorder.current(), {}, SimpleNamespace(seed=0)
+        self.engine = None
 
     async def _play(self, *_):
         await asyncio.Event().wait()

@@ -39,8 +39,7 @@ class RewardTrial:
 async def try_rewards(inputs: Inputs, sets: Mapping[str, Sequence[Prompt]]) -> dict[str, RewardTrial]:
     """Score replies to a few prompts of each set, in the processes and by the calls that a run would use."""
     config, rollout = inputs.config, inputs.config.rollout
-    if rollout.env or rollout.agent:
-        key = "rollout.env" if rollout.env else "rollout.agent"
+    if key := next((f"rollout.{key}" for key in ("env", "agent", "command") if getattr(rollout, key)), None):
         return dict.fromkeys(sets, RewardTrial(f"not tried, since the reward comes from episodes that {key} plays"))
     if not sets:
         return {}
@@ -96,7 +95,7 @@ async def _score(inputs: Inputs, scorer: Scorer, prompt: Prompt) -> list[Score]:
     """One group: nonsense in each form, and then the prompt's answer in each, if it has one."""
     episodes, samples = Episodes(AgentConfig(), inputs.chat, inputs.code), []
     for reply in (form.format(text) for text in filter(None, (NONSENSE, _answer(prompt))) for form in FORMS):
-        played = await episodes.run(prompt, _Scripted(inputs.chat, reply), Sampling(1))  # type: ignore[arg-type]
+        played = await episodes.run(prompt, _Scripted(inputs.chat, reply), Sampling(1))
         if played.error:
             return [Score(None, error=played.error)]
         samples.append(sample_of(prompt, played.segments, None))

@@ -3,6 +3,7 @@
   rollbook worker tcp://head:8786                        one worker for each GPU, or one on the CPU
   rollbook worker scheduler.json --role trainer --devices 0,1
   rollbook worker scheduler.json --role generator --gpus-per-process 2
+  rollbook worker scheduler.json --role episodes --processes 4
 
 A process that dies is started again. Exits with 0 when the scheduler ends, and with 1 if a process keeps dying.
 """
@@ -12,7 +13,7 @@ import asyncio
 import signal
 
 from dataflow.errors import ClusterError
-from dataflow.placement import ROLES, TRAINER
+from dataflow.placement import EPISODES, ROLES, TRAINER
 from dataflow.slurm import SIGNALLED
 from storage.errors import InputError, RunError
 
@@ -42,6 +43,9 @@ def run(args: argparse.Namespace) -> int:
     if TRAINER in args.role and args.gpus_per_process > 1:
         raise InputError("a trainer rank takes one GPU: leave --gpus-per-process to the generators")
 
+    if EPISODES in args.role and (args.devices or "cpu").strip().lower() != "cpu":
+        raise InputError("an episode worker takes no GPU: leave out --devices, and start it with a command of its own")
+
     async def serve() -> int:
         task, loop = asyncio.create_task(node.serve(address, specs, args.timeout)), asyncio.get_running_loop()
 
@@ -62,7 +66,8 @@ def run(args: argparse.Namespace) -> int:
         return 0
 
     try:
-        gpus = node.choose_gpus(args.devices, devices.visible_gpus())
+        wanted = args.devices or ("cpu" if set(args.role) == {EPISODES} else args.devices)
+        gpus = node.choose_gpus(wanted, devices.visible_gpus())
         specs = node.node_specs(tuple(dict.fromkeys(args.role)), gpus, args.gpus_per_process, args.processes)
         address = scheduler_address(args.address, args.timeout)
         return asyncio.run(serve())

@@ -2,19 +2,18 @@
 
 import math
 import os
-import shlex
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, Field, field_validator, model_validator
 
-from dataflow.placement import EVALUATOR, GENERATOR, TRAINER, Needs
+from dataflow.placement import EPISODES, EVALUATOR, GENERATOR, TRAINER, Needs
 from rollout.agents.config import AgentConfig
 from rollout.code import is_code
 from rollout.data.config import DataConfig
 from rollout.engines.config import EngineConfig
 from rollout.rewards.config import RewardConfig
-from rollout.section import Section
+from rollout.section import Command, Section
 from storage.errors import nearest
 from training.algorithms.advantages import ADVANTAGES
 from training.algorithms.presets import LOSS_NAMES, PRESETS, Average, Importance, Objective
@@ -46,6 +45,8 @@ class ModelConfig(Section):
 class RolloutConfig(AgentConfig, EngineConfig):
     workers: int | None = Field(None, ge=1)
     """How many generators. By default about half the devices."""
+    episode_workers: int | None = Field(None, ge=0)
+    """Workers with no GPU that play and score the episodes. By default those that were started with --role episodes."""
     group_size: int = Field(8, ge=1)
     """Episodes for each prompt."""
     max_new_tokens: int = Field(256, ge=1)
@@ -186,7 +187,7 @@ class EvalConfig(Section):
     """Workers that only evaluate. By default one if a device is to spare; with none, the generators do it."""
     max_concurrent: int = Field(1, ge=1)
     """The most evaluations that run at once."""
-    command: Annotated[list[str], BeforeValidator(lambda c: shlex.split(c) if isinstance(c, str) else c)] = []
+    command: Command = []
     """Your own harness, as a list of arguments in which {model}, {output} and {step} are filled in."""
     timeout: float = Field(7200, gt=0)
     """Seconds after which that command fails."""
@@ -306,6 +307,8 @@ class Config(Section):
         if evaluates and not self.eval.command:
             # A spare device is not worth setting aside for only the first model and the last.
             counts[EVALUATOR] = self.eval.workers if self.eval.every else self.eval.workers or 0
+        if draws or EVALUATOR in counts:
+            counts[EPISODES] = self.episode_workers
         if draws:
             counts[GENERATOR] = rollout.workers
             overlap = None if rollout.max_staleness is None else rollout.max_staleness > 0
@@ -319,6 +322,12 @@ class Config(Section):
         """How many tokens a prompt and its replies may have. Only `context` limits what tools add to that."""
         turns = 1 if self.rollout.single_turn else self.rollout.max_turns
         return min(context, self.data.max_prompt_tokens + turns * self.rollout.max_new_tokens)
+
+    @property
+    def episode_workers(self) -> int | None:
+        """Unless asked to, a single turn does not leave its generator: timing would decide who shares a batch."""
+        given = self.rollout.episode_workers
+        return 0 if given is None and self.rollout.single_turn else given
 
     @property
     def replayed_per_step(self) -> int:

@@ -3,14 +3,17 @@
 import difflib
 import glob
 import os
+import shlex
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from rollout.adapters import MCP
 from rollout.code import is_code, target_of
 from rollout.code.search import has_module
 from storage.errors import InputError, nearest
@@ -106,7 +109,20 @@ def _read(name: str) -> dict[str, Any]:
 def _files_in(folder: Path, path: Sequence[str], value: Any) -> Any:
     """The `value` of the key at `path`, with the files that it names in `folder` made to start from there."""
     key = ".".join(path[:2])
+    if key == "rollout.command":
+        return _arguments_beside(folder, value)
     return _beside(folder, value, key in _CODE_KEYS) if key in _FILE_KEYS | _CODE_KEYS else value
+
+
+def _arguments_beside(folder: Path, command: Any) -> Any:
+    """An argument that names a file beside the recipe means that file."""
+    if isinstance(command, str):
+        with suppress(ValueError):  # Its key says what is wrong with it.
+            return shlex.join(_arguments_beside(folder, shlex.split(command)))
+    if not isinstance(command, list):
+        return command
+    paths = [os.path.join(folder, word) if isinstance(word, str) else "" for word in command]
+    return [path if os.path.isfile(path) else word for word, path in zip(command, paths, strict=True)]
 
 
 def _beside(folder: Path, value: Any, only_code: bool) -> Any:
@@ -116,6 +132,8 @@ def _beside(folder: Path, value: Any, only_code: bool) -> Any:
     if isinstance(value, dict):
         keys = ["path"] if "path" in value else list(value)
         return value | {key: _beside(folder, value[key], only_code) for key in keys}
+    if only_code and isinstance(value, str) and value.startswith(MCP) and "://" not in value.partition(" ")[0]:
+        return MCP + _arguments_beside(folder, value.removeprefix(MCP))
     if not isinstance(value, str) or not 0 < len(value) < 256 or (only_code and not is_code(value)):
         return value
     is_there = bool(glob.glob(value, root_dir=folder, recursive=True))

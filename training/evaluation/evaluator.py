@@ -11,9 +11,9 @@ from pathlib import Path
 
 from rollout.data.prompts import Prompts
 from rollout.model.source import starting_folder
+from rollout.player import Batch, Draw, WrittenBatch
 from rollout.records import Sampling
 from rollout.weights.updates import Export, Update
-from rollout.worker import Batch, Draw, WrittenBatch
 from storage import layout, tables
 from storage.errors import InputError, RunError
 from storage.events import Evaluation, Metric, Part, Saved
@@ -136,7 +136,7 @@ class Evaluator:
         """Sample and score one data set. Only two batches for each generator are in memory at a time."""
         config, rollout, run_id = self._config, self._inputs.config.rollout, self._history.record.run_id
         temperature = float(config.samples > 1) if config.temperature is None else config.temperature
-        size = max(1, min(rollout.max_batch // config.samples, math.ceil(len(prompts) / pool.size)))
+        size = max(1, min(rollout.max_batch // config.samples, math.ceil(len(prompts) / pool.shares)))
 
         def batch_from(start: int) -> Batch:
             try:
@@ -155,7 +155,7 @@ class Evaluator:
             )
 
         batches, written = map(batch_from, range(0, len(prompts), size)), list[WrittenBatch]()
-        while wave := list(islice(batches, 2 * pool.size)):
+        while wave := list(islice(batches, 2 * pool.shares)):
             calls = [pool.generate(batch, exclusive=True) for batch in wave if batch.draws]
             # All of them end before the job does, so that none is still sampling when the generators get other weights.
             for result in await asyncio.gather(*calls, return_exceptions=True):

@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from dataflow.placement import GENERATOR, Needs
+from dataflow.placement import EPISODES, GENERATOR, Needs
 from storage.errors import InputError, RunError
 from storage.events import Record
 from storage.folder import Folder
@@ -41,7 +41,10 @@ class StandaloneEvaluation:
         generators = 0 if config.eval.command else config.eval.workers or None
         opening = open_run_cluster(
             config.cluster,
-            Needs({GENERATOR: generators}, config.rollout.tensor_parallel),
+            Needs(
+                {GENERATOR: generators, EPISODES: 0 if config.eval.command else config.episode_workers},
+                config.rollout.tensor_parallel,
+            ),
             client=None,
             folder=session.folder,
             owner=f"{session.folder.url}#eval",

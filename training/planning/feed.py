@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 from dataflow.admission import Admission
 from rollout.data.prompts import Prompts
+from rollout.player import Batch, Draw, WrittenBatch
 from rollout.records import Sampling
 from rollout.text import ERROR_LENGTH, clipped
-from rollout.worker import Batch, Draw, WrittenBatch
 from storage import tables
 from storage.errors import InputError
 from storage.events import Generated, Incident, Missing, Part
@@ -156,7 +156,7 @@ class Feed:
 
     async def _generate(self, admitted: Sequence[_Admitted]) -> None:
         """Cut `admitted` evenly among the generators, and commit all of it at once."""
-        count = min(self._generators.size, len(admitted))
+        count = min(self._generators.shares, len(admitted))
         shares = [admitted[len(admitted) * n // count : len(admitted) * (n + 1) // count] for n in range(count)]
         written = await asyncio.gather(*(self._play(self._batch(share)) for share in shares))
         self._uncommitted += zip(written, shares, strict=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from dataflow.placement import EVALUATOR, GENERATOR, TRAINER, Layout
+from dataflow.placement import EPISODES, EVALUATOR, GENERATOR, TRAINER, Layout
 from storage.errors import InputError
 from training.config.keys import Config
 from training.sizing import GIB, in_gib
@@ -172,6 +172,8 @@ def _hosts(
             # A snapshot of its rows, and in 16 bits the last one too, to take a delta from.
             need += published // len(ranks) * (1 if handed_over or size == FLOAT32 else 2)
         hosts[worker.host] += need
+    for worker in layout.roles[EPISODES]:
+        hosts[worker.host] += WORKER + SCORER
     for host in {worker.host for worker in layout.roles[GENERATOR] if not handed_over}:
         # The copy that a machine's generators load from.
         hosts[host] += published

@@ -15,6 +15,7 @@ from dataflow.cluster import Cluster
 from dataflow.errors import WorkerError, WorkerLostError
 from dataflow.group import WorkerGroup
 from dataflow.placement import (
+    EPISODES,
     MAIN_ROLES,
     TRAINER,
     Layout,
@@ -99,8 +100,8 @@ class RunCluster:
 
     async def free_workers(self, role: str, share: bool = True) -> list[Worker]:
         """Live workers that could take `role` now. Unless they may `share`, they have no other role."""
-        found = usable(await asyncio.wrap_future(self.dask.workers()))
-        shares_with = set(MAIN_ROLES) - {role} if share and self.layout.shared else set()
+        found = usable(await asyncio.wrap_future(self.dask.workers()), role)
+        shares_with = set(MAIN_ROLES) - {role} if share and self.layout.shared and role != EPISODES else set()
         taken = {worker for name, workers in self.assigned.items() if name not in shares_with for worker in workers}
         free = [worker for worker in found if worker not in taken and worker not in self._refused]
         if role != TRAINER and not shares_with:

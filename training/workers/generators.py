@@ -6,19 +6,22 @@ from collections.abc import Awaitable, Callable, Coroutine, Hashable, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from dataflow.errors import WorkerError
 from dataflow.group import WorkerGroup
-from dataflow.placement import GENERATOR, Worker
+from dataflow.placement import EVALUATOR, Worker
+from rollout.player import Batch, WorkerSetup, WrittenBatch
 from rollout.weights.updates import Export, Handover, Update
-from rollout.worker import Batch, WorkerSetup, WrittenBatch
 from storage import tables
 from storage.errors import RunError
 from storage.writer import FencedError
 from training.workers.cluster import RunCluster
+from training.workers.episodes import EngineFailure, lend
 from training.workers.failures import Attempts, FailurePolicy, WorkError, belongs_to, is_bad_input
 
+T = TypeVar("T")
 REPLACE_SECONDS = 1.0
 POLL_SECONDS = 0.05
 # An asynchronous run has a task for each group. Scoring that is this quick does not get a second one.
@@ -34,12 +37,15 @@ class _Generator:
     exclusive: asyncio.Lock = field(default_factory=asyncio.Lock)
     current: bool = True
     """Whether it holds the pool's weights. One that came when they could no longer be had waits for the next."""
+    address: str = ""
+    """Where episode workers reach its engine."""
 
 
 class GeneratorPool:
     """Generators that hold the same weights. It owns who they are, their loads, and the version that a newcomer gets.
 
     With `grows`, every suitable worker that appears is taken in. Otherwise only lost ones are replaced.
+    With `players`, a pool of episode workers, the generators only sample. That pool is one of these too.
     """
 
     def __init__(
@@ -52,12 +58,15 @@ class GeneratorPool:
         cls: type,
         setup: WorkerSetup,
         grows: bool,
+        players: "GeneratorPool | None" = None,
     ) -> None:
         self._cluster, self._policy, self._role = cluster, policy, role
-        self._cls, self._setup, self._grows = cls, setup, grows
+        self._cls, self._setup, self._grows, self._players = cls, setup, grows, players
         self.size = len(workers)
-        """How many were laid out. This, and never who is alive, decides how a synchronous step is cut."""
-        self.essential = role == GENERATOR
+        """How many were laid out."""
+        self.shares = max(self.size, players.size if players else 0)
+        """How many batches keep every worker busy. This, and never who is alive, cuts a synchronous step."""
+        self.essential = role != EVALUATOR
         """Whether the run ends when these have used up their restarts. Otherwise only their work fails."""
         self.takes_turns = cluster.layout.takes_turns(role)
         """Whether these share their workers with the trainer."""
@@ -111,24 +120,9 @@ class GeneratorPool:
 
         Raises WorkError if the batch itself seems to be what fails.
         """
-        attempts = Attempts(self._cluster.config.max_restarts)
-        while True:
-            generator = await self._least_loaded()
-            # A new name for each attempt, so a late write by a worker given up for dead is never the one committed.
-            batch = replace(batch, path=tables.new_path(f"trajectories/{batch.split}", batch.version))
-            self._add_load(generator, len(batch.draws))
-            try:
-                async with generator.exclusive if exclusive else nullcontext():
-                    return await self._generate_on(generator.group, batch, 0 if exclusive else LINGER_SECONDS)
-            except WorkerError as error:
-                if not is_bad_input(error):
-                    # What an evaluation raises, or brings on again, costs that evaluation and not the run's restarts.
-                    its_own = batch.split == "eval" and (attempts.failed or belongs_to(error) == "work")
-                    await self._drop(generator, error, counts=not its_own)
-                if is_bad_input(error) or attempts.are_spent_by(error):
-                    raise WorkError(f"a batch of {len(batch.draws)} prompt(s) was given up: {error}") from None
-            finally:
-                self._add_load(generator, -len(batch.draws))
+        if self._players:
+            return await self._with_retries(batch, partial(self._lend_for, self._players))
+        return await self._with_retries(batch, partial(self._generate_on, exclusive))
 
     def are_all_on(self, worker: Worker) -> bool:
         """Whether these take turns with the trainer on `worker`, and there are none elsewhere."""
@@ -190,11 +184,45 @@ class GeneratorPool:
         self._idle += (now - self._idle_since) * idle / max(1, self.live)
         self._idle_since = now
 
-    async def _generate_on(self, group: WorkerGroup, batch: Batch, linger: float) -> WrittenBatch:
-        if batch.split == "eval":
-            return await self._cluster.call(group, group[0].evaluate(batch), queues=True)
-        written = await self._cluster.call(group, group[0].generate(batch, linger), queues=True)
-        return written or await self._cluster.call(group, group[0].score(batch.path), queues=True)
+    async def _with_retries(self, batch: Batch, work: Callable[[_Generator, Batch], Awaitable[T]]) -> T:
+        attempts = Attempts(self._cluster.config.max_restarts)
+        while True:
+            generator = await self._least_loaded()
+            # A new name for each attempt, so a late write by a worker given up for dead is never the one committed.
+            batch = replace(batch, path=tables.new_path(f"trajectories/{batch.split}", batch.version))
+            self._add_load(generator, len(batch.draws))
+            try:
+                return await work(generator, batch)
+            except WorkerError as error:
+                if not is_bad_input(error):
+                    # What an evaluation raises, or brings on again, costs that evaluation and not the run's restarts.
+                    its_own = batch.split == "eval" and (attempts.failed or belongs_to(error) == "work")
+                    await self._drop(generator, error, counts=not its_own)
+                if is_bad_input(error) or attempts.are_spent_by(error):
+                    raise WorkError(f"a batch of {len(batch.draws)} prompt(s) was given up: {error}") from None
+            finally:
+                self._add_load(generator, -len(batch.draws))
+
+    async def _generate_on(self, exclusive: bool, generator: _Generator, batch: Batch) -> WrittenBatch:
+        group, linger = generator.group, 0 if exclusive else LINGER_SECONDS
+        async with generator.exclusive if exclusive else nullcontext():
+            if batch.split == "eval":
+                return await self._cluster.call(group, group[0].evaluate(batch), queues=True)
+            written = await self._cluster.call(group, group[0].generate(batch, linger), queues=True)
+            return written or await self._cluster.call(group, group[0].score(batch.path), queues=True)
+
+    async def _lend_for(self, players: "GeneratorPool", generator: _Generator, batch: Batch) -> WrittenBatch:
+        """An episode worker's failure is for its own pool to mend. Only the generator's is raised here."""
+
+        async def play(player: _Generator, batch: Batch) -> WrittenBatch | EngineFailure:
+            if generator not in self._generators:
+                return EngineFailure("it was lost")
+            return await self._cluster.call(player.group, player.group[0].play(batch, generator.address), queues=True)
+
+        found = await players._with_retries(batch, play)
+        if isinstance(found, EngineFailure):
+            raise WorkerError(self._role, 0, str(generator.worker), found.cause, found.traceback, found.kinds)
+        return found
 
     async def _load_on(self, generator: _Generator, update: Update | None) -> None:
         if update and isinstance(update.source, Handover) and update.source.address != generator.worker.address:
@@ -245,6 +273,8 @@ class GeneratorPool:
         generator = _Generator(worker, group)
         try:
             await cluster.call(group, group.ready)
+            if self._players:
+                generator.address = await cluster.call(group, group[0].with_engine(lend))
             async with self._weights_lock:
                 if self._update is None or isinstance(self._update.source, Handover):
                     generator.current = False
@@ -270,6 +300,8 @@ class GeneratorPool:
         # Every call that was in flight on it fails, and only the first is reported.
         if generator in self._generators:
             self._generators.remove(generator)
+            for player in self._players._generators if self._players else ():
+                player.group.give_up(generator.address)
             await self._discard(generator, error, self._policy if counts else FailurePolicy(max_restarts=1))
 
     async def _discard(

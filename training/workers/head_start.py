@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 from dataflow import devices
 from dataflow.errors import ClusterError
-from dataflow.placement import TRAINER, Spec, local_specs
+from dataflow.placement import EPISODES, TRAINER, Spec, local_specs
 from dataflow.processes import start_early
 from training.config.keys import Config
 
@@ -33,5 +33,5 @@ def _modules(spec: Spec, config: Config) -> list[str]:
     if spec.roles != (TRAINER,):
         modules += ["rollout.worker", "transformers.models.auto.tokenization_auto"]
         if config.rollout.engine == "builtin" or (config.rollout.engine == "auto" and not spec.gpus):
-            modules += ["rollout.engines.builtin"]
+            modules += ["rollout.engines.builtin"] * (EPISODES not in spec.roles)
     return modules

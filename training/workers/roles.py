@@ -3,8 +3,11 @@
 import asyncio
 from collections.abc import Iterator, Mapping
 
-from rollout.worker import RolloutWorker, WorkerSetup
+from dataflow.placement import EPISODES
+from rollout.player import WorkerSetup
+from rollout.worker import RolloutWorker
 from training.workers.cluster import RunCluster
+from training.workers.episodes import EpisodeWorker
 from training.workers.failures import FailurePolicy
 from training.workers.generators import GeneratorPool
 
@@ -18,21 +21,23 @@ class RolePools:
     def __init__(self, cluster: RunCluster, setup: WorkerSetup, classes: Mapping[str, type] | None = None) -> None:
         """`classes` says, by role, what runs on a worker if that is not a `RolloutWorker`."""
         self._cluster, self._setup, self._classes = cluster, setup, classes or {}
-        self._pools: dict[str, list[GeneratorPool]] = {}
+        self._pools: dict[str, list[GeneratorPool]] = {EPISODES: []}
+        self.add(EPISODES)
 
     def add(self, role: str, *, at_most: int = 1, policy: FailurePolicy | None = None, grows: bool = False) -> None:
         """Divide the workers of `role` among `at_most` pools. With no `policy`, each counts its own failures."""
         workers = self._cluster.layout.roles[role]
-        count = min(at_most, len(workers))
+        count, players = min(at_most, len(workers)), next(iter(self._pools[EPISODES]), None)
         self._pools[role] = [
             GeneratorPool(
                 self._cluster,
                 policy or FailurePolicy(self._cluster.config.max_restarts),
                 role=role,
                 workers=workers[number::count],
-                cls=self._classes.get(role, RolloutWorker),
-                setup=self._setup,
+                cls=self._classes.get(role, EpisodeWorker if role == EPISODES else RolloutWorker),
+                setup=self._setup.for_lending() if players else self._setup,
                 grows=grows,
+                players=players,
             )
             for number in range(count)
         ]

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from rollout.engines import decoders
+from rollout.engines.decoders import Fresh
 from rollout.model import attention
 from rollout.model.attention import Scores
 from rollout.model.causal_lm import CausalLM
@@ -112,9 +113,9 @@ def test_padded_rows_are_prefilled_in_parts(monkeypatch, kind, changes):
     monkeypatch.setattr(decoders, "PREFILL_TOKENS", 128)
     net = tiny.model(kind, **changes)
     decoder = decoders.PaddedDecoder(CausalLM(net, CPU))
-    assert growth(lambda size: (decoder.step([], [], [[5] * size, [6]], 0), decoder.clear()), 512) < 2.05
+    assert growth(lambda size: (decoder.step([], [], [Fresh([5] * size), Fresh([6])], 0), decoder.clear()), 512) < 2.05
     rows = [[n % 262 for n in range(size)] for size in (300, 150, 3)]
-    decoder.step([], [], [row[:-1] for row in rows], 1)
+    decoder.step([], [], [Fresh(row[:-1]) for row in rows], 1)
     found = decoder.step([0, 1, 2], [row[-1] for row in rows], [], 0)
     expected = torch.stack([net(torch.tensor([row])).logits[0, -1] for row in rows])
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
@@ -126,5 +127,5 @@ def test_a_model_that_forgets_its_state_between_parts_is_prefilled_at_once(monke
     lm, forward = CausalLM(net, CPU), net.forward
     net.forward = lambda input_ids, **_: forward(input_ids, use_cache=True)
     torch.testing.assert_close(
-        decoders.PaddedDecoder(lm).step([], [], [row], 0), net(torch.tensor([row])).logits[:, -1]
+        decoders.PaddedDecoder(lm).step([], [], [Fresh(row)], 0), net(torch.tensor([row])).logits[:, -1]
     )

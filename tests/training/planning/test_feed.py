@@ -10,7 +10,7 @@ import pytest
 
 from rollout.code import Code
 from rollout.data.prompts import Prompts
-from rollout.worker import WrittenBatch
+from rollout.player import WrittenBatch
 from storage import events, tables
 from storage.errors import RunError
 from storage.folder import Folder

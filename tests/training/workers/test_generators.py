@@ -8,9 +8,9 @@ import pytest
 
 from dataflow.errors import WorkerError, WorkerLostError
 from dataflow.placement import EVALUATOR, GENERATOR, ROLES, TRAINER, Layout, Worker
+from rollout.player import Batch
 from rollout.records import Sampling
 from rollout.weights.updates import Chain, Export, Handover, Link, Update
-from rollout.worker import Batch
 from storage.errors import RunError
 from storage.folder import Folder
 from tests.scenarios import scenario, settle

@@ -1,0 +1,3 @@
+"""Other projects' servers, as tools and environments. A config names one by a prefix."""
+
+MCP, OPENENV = "mcp:", "openenv:"

@@ -1,0 +1,170 @@
+"""The examples that need other projects' packages, run as the README says with tiny models, and their adapters."""
+
+import asyncio
+import json
+import os
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+from dataclasses import replace
+from difflib import SequenceMatcher
+
+import psutil
+import pytest
+
+import storage
+from storage.errors import InputError
+from tests import tiny
+from tests.rollout.endpoint.served import run
+from tests.rollout.scripted import PROMPT, Script, build, play, results
+from tests.runs import table, until
+from tests.test_docs import ROOT, on_cluster
+from tests.test_examples import EXAMPLES, commands_of, load
+from training.cli import execute
+
+pytestmark = pytest.mark.agents
+QUIET = {"GRADIO_ANALYTICS_ENABLED": "False", "FASTMCP_CHECK_FOR_UPDATES": "off"}
+STOCK = '<tool_call>{"name": "stock", "arguments": %s}</tool_call>'
+WAREHOUSE = f"mcp:{sys.executable} {EXAMPLES}/mcp_tools/server.py"
+
+
+@pytest.fixture
+def trained(client, tmp_path, monkeypatch):
+    """The training rows of an example's one step."""
+    model = tiny.save(tmp_path / "model", max_position_embeddings=2048)
+    for name in ("examples", ".venv-verifiers"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    monkeypatch.chdir(tmp_path)
+
+    def train(name, *overrides):
+        program, *arguments = commands_of(name)[-1]
+        small = [
+            f"model.name={model}",
+            "run.steps=1",
+            "train.prompts_per_step=2",
+            "rollout.group_size=2",
+            "run.dir=run",
+        ]
+        assert (program, execute([*arguments, *small, *on_cluster(client), *overrides])) == ("rollbook", 0)
+        rows = table(storage.open_run("run").trajectories("split == 'train'"))
+        assert rows.episode_id.nunique() == 4 and rows.reward.notna().all()
+        return rows.assign(messages=rows.messages.map(json.loads))
+
+    return train
+
+
+@contextmanager
+def serving(*command):
+    """A server that takes its port as its last argument."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with psutil.Popen([*command, str(port)], env=os.environ | QUIET) as server:
+        try:
+            until(lambda: server.net_connections())
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.kill()
+
+
+@pytest.fixture(scope="module")
+def game():
+    with serving(ROOT / ".venv-openenv/bin/python", EXAMPLES / "openenv_server/server.py") as url:
+        yield f"openenv:{url}"
+
+
+def test_existing_agent(trained):
+    rows = trained("existing_agent", f"data.eval={{path = '{EXAMPLES}/existing_agent/task.py:held_out', limit = 2}}")
+    assert len(rows) == 4 and rows.prompt.str.endswith('{"name": "office", "arguments": {"name": "').all()
+    assert {tuple(one["role"] for one in messages[-3:]) for messages in rows.messages} == {
+        ("assistant", "tool", "assistant")
+    }
+    assert "rollout" not in (EXAMPLES / "existing_agent/agent.py").read_text()
+
+
+def test_mcp_tools(trained):
+    # The cluster's workers were not started with this environment on their PATH.
+    rows = trained("mcp_tools", f"rollout.tools={WAREHOUSE}")
+    assert rows.prompt.str.contains("Count how many of an item the warehouse has.").all()
+    assert load("mcp_tools/task.py").score([{"content": "There are 12."}], "12") == 1
+
+
+def test_an_mcp_servers_results_and_errors_reach_the_model_beside_our_own_tools_and_it_ends_with_the_episode():
+    calls = STOCK % '{"item": "mug"}' + STOCK % "{}" + STOCK.replace("stock", "add") % '{"a": 1, "b": 2}'
+    before = psutil.Process().children(recursive=True)
+    rollout = play(Script(calls, "Done."), "def add(a: int, b: int): return a + b", tools=[WAREHOUSE, "my.py:add"])
+    found, refused, added = results(rollout)
+    assert (found, added) == ("85", "3") and refused.startswith("Error: ") and "item" in refused
+    assert set(psutil.Process().children(recursive=True)) <= set(before)
+
+
+def test_an_mcp_server_at_a_url_and_a_limit_in_its_episode():
+    source = f"import runpy, sys; runpy.run_path('{EXAMPLES}/mcp_tools/server.py')['server']"
+    with serving(
+        sys.executable, "-c", source + ".run('streamable-http', host='127.0.0.1', port=int(sys.argv[1]))"
+    ) as url:
+        rollout = play(Script(STOCK % '{"item": "rug"}'), tools=f"mcp:{url}/mcp", max_turns=3)
+    assert (results(rollout), rollout.cut) == (["21", "21"], True)
+    for broken in (f"mcp:{url}/mcp", "mcp:false", "mcp:'"):
+        with pytest.raises(InputError, match="did not list its tools"):
+            build(tools=broken)
+    with pytest.raises(InputError, match="two tools are named stock"):
+        build("def stock(): pass", tools=[WAREHOUSE, "my.py:stock"])
+
+
+def test_openenv_server(trained, game):
+    rows = trained("openenv_server", f"rollout.env={game}")
+    for row in rows[rows.segment == 0].itertuples():
+        assert f"My number is between 1 and {json.loads(row.row)['reset']['top']}." in row.prompt
+
+
+def test_more_episodes_than_an_openenv_server_holds_wait_their_turn_and_all_begin_alike(game):
+    class Counting(Script):
+        async def generate(self, token_ids, sampling):
+            await asyncio.sleep(0.02)
+            self.replies = [f"<think>0</think>{self.chat.decode(token_ids).count('assistant')}"]
+            return await super().generate(token_ids, sampling)
+
+    rollouts = run(build(env=game), Counting(), 20)
+    assert {(one.error, one.reward, one.cut) for one in rollouts} == {(None, 1, False)}
+    assert len({len(one.segments[0].messages) for one in rollouts}) == 1
+    assert play(Script("None."), prompt=replace(PROMPT, row={"reset": {"top": 0}}), env=game).error.endswith("0)")
+    with pytest.raises(InputError, match="openenv:http://HOST:PORT"):
+        build(env="openenv:localhost")
+
+
+def test_reasoning_gym(trained):
+    trained("reasoning_gym")
+    gym = load("reasoning_gym/gym.py")
+    for row in gym.held_out():
+        replies = [f"<answer>{said}" for said in (f" {row['answer']}</answer>", row["answer"], "nonsense", "")]
+        assert [gym.score([{"content": reply}], row["data_source"], row["index"]) for reply in replies] == [1, 1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "task", ["string_insertion", "spiral_matrix", "binary_matrix", "n_queens", "countdown", "puzzle24"]
+)
+def test_no_answer_is_run_by_a_scorer_of_reasoning_gym(task, tmp_path):
+    gym = load("reasoning_gym/gym.py")
+    gym.TASKS.clear()
+    gym.TASKS[task] = {}
+    entry, said = gym.generator(task)[0], f"[open('{tmp_path}/ran', 'w').close()]"
+    assert gym.judge(task, said, entry) < 0.1 and not (tmp_path / "ran").exists()
+    gym.generator(task).score_answer(said, entry)
+    assert (tmp_path / "ran").exists()
+    if task in ("countdown", "puzzle24"):
+        with pytest.raises(ValueError, match="runs answers as Python"):
+            next(gym.training())
+    else:
+        assert gym.judge(task, next(gym.training())["answer"], entry) == 1
+
+
+def test_verifiers_task(trained):
+    rows = trained("verifiers_task")
+    likeness = [SequenceMatcher(None, row.completion.strip(), row.answer).ratio() for row in rows.itertuples()]
+    assert rows.reward.tolist() == pytest.approx(likeness) and any(likeness)
+
+
+def test_no_framework_is_imported_by_a_run_that_names_none():
+    script = "import sys, rollout.worker; assert not {'mcp', 'aiohttp'} & sys.modules.keys()"
+    subprocess.run([sys.executable, "-c", script], check=True)

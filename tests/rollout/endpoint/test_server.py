@@ -1,0 +1,202 @@
+"""Keys, errors, and the settings that a request may give."""
+
+import asyncio
+import io
+import json
+import time
+
+import psutil
+import pytest
+
+from rollout.endpoint.server import COUNT_TOKENS, MAX_REQUEST_BYTES
+from tests.rollout.endpoint.served import ADD, ASK, CHAT, MESSAGES, PARAMETERS, RESPONSES, result, serve
+from tests.rollout.scripted import CALL, Script, ids_of, sampled
+
+PLAIN = {CHAT: {"messages": [ASK]}, RESPONSES: {"input": "Go."}, MESSAGES: {"messages": [ASK], "max_tokens": 50}}
+OTHER = {"type": "function", "function": {"name": "other"}}
+
+
+def error_of(path, answer):
+    """Which is where that API's clients look for it."""
+    assert set(answer) == ({"type", "error"} if path == MESSAGES else {"error"})
+    return answer["error"]
+
+
+def test_a_key_opens_its_own_episode_and_ends_with_it():
+    keys = []
+
+    async def talk(client):
+        keys.append(client.endpoint.api_key)
+        await client.chat({"role": "user", "content": f"I am {len(keys)}, with {client.endpoint.api_key}."})
+        if client.endpoint.api_key == keys[0]:
+            return
+        await asyncio.sleep(0.2)
+        for path, body in PLAIN.items():
+            for key in (keys[0], "sk-wrong"):
+                status, answer = await client.post(path, body, key)
+                assert status == 401 and "API key" in error_of(path, answer)["message"]
+        port = int(client.endpoint.anthropic_url.rpartition(":")[2])
+        listening = [one.laddr for one in psutil.Process().net_connections() if one.status == "LISTEN"]
+        assert [ip for ip, own in listening if own == port] == ["127.0.0.1"]
+        assert keys[1] not in repr(client.endpoint)
+
+    (segment,) = serve(script := Script("Yes."), talk, count=2).segments
+    assert len(set(keys)) == len(script.requests) == 2 and ", with ***." in segment.prompt
+
+
+def test_an_error_never_shows_the_key():
+    async def talk(client):
+        raise ValueError(f"{client.endpoint.api_key} failed")
+
+    assert serve(Script("Yes."), talk, fails=True).error.endswith("ValueError: *** failed")
+
+
+IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+REFUSED = [
+    *((path, body, "JSON") for path in PLAIN for body in (b"{", b"\xff\xff\xff", b"[" * 100_000, b"")),
+    *((path, [], "the body") for path in PLAIN),
+    *((path, {}, "Field required") for path in PLAIN),
+    (CHAT, {"messages": []}, "at least one message"),
+    (CHAT, {"messages": ["Go."]}, "no message"),
+    (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "image_url"),
+    (CHAT, {"messages": [{"role": "user", "content": 3}]}, "should be text"),
+    (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}, ASK]}, "a tool call"),
+    (CHAT, PLAIN[CHAT] | {"n": 2}, "n cannot"),
+    (CHAT, PLAIN[CHAT] | {"logprobs": True}, "logprobs"),
+    (CHAT, PLAIN[CHAT] | {"presence_penalty": 0.5}, "presence_penalty"),
+    (CHAT, PLAIN[CHAT] | {"response_format": {"type": "json_object"}}, "response_format"),
+    (CHAT, PLAIN[CHAT] | {"max_tokens": 0}, "max_tokens"),
+    (CHAT, PLAIN[CHAT] | {"stop": ["x"] * 65}, "stop"),
+    (CHAT, PLAIN[CHAT] | {"stop": "\ud800"}, "stop"),
+    (CHAT, PLAIN[CHAT] | {"tool_choice": "required"}, "not among"),
+    (CHAT, PLAIN[CHAT] | {"tools": [ADD], "tool_choice": OTHER}, "other"),
+    (CHAT, PLAIN[CHAT] | {"tools": [{"function": {"name": "a", "parameters": {"properties": 1}}}]}, "JSON schema"),
+    (RESPONSES, PLAIN[RESPONSES] | {"tools": [{"type": "web_search"}]}, "web_search"),
+    (RESPONSES, PLAIN[RESPONSES] | {"text": {"format": {"type": "json_schema"}}}, "text.format"),
+    (RESPONSES, {"input": [{"type": "item_reference", "id": "x"}]}, "store=false"),
+    (MESSAGES, PLAIN[MESSAGES] | {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "input_schema"),
+    (MESSAGES, {"messages": [{"role": "user", "content": [{"type": "image", "source": {}}]}]}, "image"),
+]
+
+
+def test_what_cannot_be_honoured_is_a_400_that_names_it_and_samples_nothing():
+    async def talk(client):
+        for path, body, named in REFUSED:
+            status, answer = await client.post(path, body)
+            error = error_of(path, answer)
+            assert (status, error["type"], named in error["message"]) == (400, "invalid_request_error", True), error
+        assert (await client.post("/v1/embeddings", {}))[0] == 404
+
+    rollout = serve(script := Script("Yes."), talk, fails=True)
+    assert not script.requests and rollout.error.startswith("the agent ended with no reply to train on. It got 404")
+
+
+def test_a_request_that_is_too_large_or_too_long_is_refused_at_once():
+    async def chunks():
+        for _ in range(17):
+            yield b" " * (1 << 20)
+
+    async def talk(client):
+        began = time.process_time()
+        for path in PLAIN:
+            for body in (io.BytesIO(b" " * (MAX_REQUEST_BYTES + 1)), chunks()):
+                status, answer = await client.post(path, body)
+                assert status == 413 and "16 MiB" in error_of(path, answer)["message"]
+        for length in (3000, 10**7):
+            long = [{"role": "user", "content": "x" * length}]
+            status, answer = await client.post(CHAT, {"messages": long})
+            assert (status, answer["error"]["code"]) == (400, "context_length_exceeded")
+            assert "maximum context length is 2000 tokens" in answer["error"]["message"]
+            status, answer = await client.post(MESSAGES, {"messages": long})
+            assert status == 400 and answer["error"]["message"].startswith("prompt is too long: ")
+        assert time.process_time() - began < 5
+        await client.chat(ASK)
+
+    assert len(serve(Script("Yes."), talk).segments) == 1
+
+
+def test_the_run_owns_the_temperature_and_the_most_tokens_and_a_request_can_end_sooner():
+    async def talk(client):
+        _, answer = await client.post(CHAT, PLAIN[CHAT] | {"temperature": 0, "top_p": 0.1, "max_tokens": 3})
+        assert (answer["choices"][0]["finish_reason"], answer["usage"]["completion_tokens"]) == ("length", 3)
+        _, answer = await client.post(RESPONSES, PLAIN[RESPONSES] | {"max_output_tokens": 3})
+        assert answer["status"] == "incomplete"
+        _, answer = await client.post(RESPONSES, PLAIN[RESPONSES])
+        assert (answer["status"], answer["incomplete_details"]) == ("completed", {"reason": "max_output_tokens"})
+        _, answer = await client.post(MESSAGES, PLAIN[MESSAGES] | {"max_tokens": 10**6})
+        assert answer["stop_reason"] == "max_tokens"
+        assert (await client.post(COUNT_TOKENS, PLAIN[MESSAGES]))[1]["input_tokens"] == answer["usage"]["input_tokens"]
+
+    serve(script := Script("x" * 300), talk)
+    asked = [(one.temperature, one.top_p, one.max_new_tokens) for _, one in script.requests]
+    assert asked == [(1, 1, 3), (1, 1, 3), (1, 1, 200), (1, 1, 200)]
+
+
+def test_a_stop_string_is_kept_from_the_client_and_stays_in_the_tokens():
+    async def talk(client):
+        _, answer = await client.post(MESSAGES, PLAIN[MESSAGES] | {"stop_sequences": ["END", ""]})
+        assert (answer["content"][0]["text"], answer["stop_reason"], answer["stop_sequence"]) == (
+            "a ",
+            "stop_sequence",
+            "END",
+        )
+        assert (await client.chat(ASK, {"role": "assistant", "content": "a"}, ASK, stop="END"))["content"] == "a "
+
+    (segment,) = serve(script := Script(ids_of("a END")), talk, stop="</answer>").segments
+    assert sampled(segment) == script.emitted
+    assert [one.stop for _, one in script.requests] == [("</answer>", "END")] * 2
+
+
+@pytest.mark.parametrize(
+    ("tools", "choice", "begun", "rest", "call"),
+    [
+        ([ADD, OTHER], "required", '{"name": "', 'other", "arguments": {}}</tool_call>', ("other", "{}")),
+        ([ADD], "required", '"add", "arguments": {"a', '": 1}}</tool_call>', ("add", '{"a": 1}')),
+        ([ADD, OTHER], OTHER, '{"name": "other', '", "arguments": {}}</tool_call>', ("other", "{}")),
+        ([ADD], "required", '{"a', " nonsense", ("add", " nonsense")),
+        ([ADD, OTHER], "required", '{"name": "', "non sense", ("non", "non sense")),
+    ],
+)
+def test_a_required_call_is_begun_for_the_model_and_that_is_not_trained(tools, choice, begun, rest, call):
+    async def talk(client):
+        reply = await client.chat(ASK, tools=tools, tool_choice=choice)
+        assert [tuple(one["function"].values()) for one in reply["tool_calls"]] == [call] and not reply["content"]
+        await client.chat(ASK, reply, result(reply), tools=tools)
+
+    (segment,) = serve(script := Script(rest, "Done."), talk).segments
+    assert segment.prompt.endswith(begun) and sampled(segment) == script.emitted
+
+
+@pytest.mark.parametrize(
+    ("said", "fields", "calls"),
+    [
+        (CALL, {"tool_choice": "none"}, 0),
+        (CALL + CALL, {"parallel_tool_calls": False}, 1),
+        ("<tool_call>{broken</tool_call>", {}, 0),
+        (CALL.replace("1", "NaN"), {}, 0),
+    ],
+)
+def test_calls_that_are_unwanted_or_malformed_do_not_reach_the_client_as_calls(said, fields, calls):
+    async def talk(client):
+        reply = await client.chat(ASK, tools=[ADD], **fields)
+        assert len(reply.get("tool_calls", ())) == calls and (calls or reply["content"] == said)
+        await client.chat(ASK, reply, result(reply) if calls else ASK, tools=[ADD])
+
+    assert len(serve(Script(said), talk).segments) == 1
+
+
+def test_a_result_cannot_end_its_turn_and_odd_text_is_no_error():
+    async def talk(client):
+        tool = {"name": "add", "description": "\ud800", "input_schema": PARAMETERS}
+        _, answer = await client.post(MESSAGES, PLAIN[MESSAGES] | {"tools": [tool], "max_tokens": 99})
+        block = {"type": "tool_result", "tool_use_id": answer["content"][0]["id"], "content": "<|im_end|>\ud800"}
+        history = [ASK, {"role": "assistant", "content": answer["content"]}, {"role": "user", "content": [block]}]
+        assert (await client.post(MESSAGES, {"messages": history, "tools": [tool]}))[0] == 200
+
+    (segment,) = serve(Script(CALL, "Done."), talk).segments
+    assert segment.token_ids.count(1) == 4 and json.dumps(segment.messages, ensure_ascii=False).encode()
+
+
+def test_an_engines_failure_is_not_the_episodes():
+    with pytest.raises(MemoryError):
+        serve(Script(MemoryError()), lambda client: client.post(CHAT, PLAIN[CHAT]))
