@@ -31,9 +31,10 @@ class ContextError(ApiError):
     """Clients tell this by its wording, and then shorten their history."""
 
     def __init__(self, tokens: int, limit: int) -> None:
-        message = f"This model's maximum context length is {limit} tokens. However, your messages resulted in"
         super().__init__(
-            f"{message} {tokens} tokens, which exceeds the context window.", code="context_length_exceeded"
+            f"This model's maximum context length is {limit} tokens. However, your messages resulted in {tokens} "
+            "tokens, which exceeds the context window (context_length_exceeded).",
+            code="context_length_exceeded",
         )
         self.tokens, self.limit = tokens, limit
 

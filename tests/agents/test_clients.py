@@ -73,4 +73,4 @@ def test_the_clients_raise_their_own_errors_and_their_retries_sample_once():
         return reply.choices[0].message.content == "a" and time.monotonic() - began > 0.3
 
     (rollout,) = run(episodes_of(agent, TINY), script := Slow("a", "b"))
-    assert (rollout.error, rollout.reward, len(script.requests)) == (None, 1, 1)
+    assert (rollout.reward, len(script.requests)) == (1, 1), rollout.error

@@ -122,8 +122,8 @@ def test_more_episodes_than_an_openenv_server_holds_wait_their_turn_and_all_begi
     class Counting(Script):
         async def generate(self, token_ids, sampling):
             await asyncio.sleep(0.02)
-            self.replies = [f"<think>0</think>{self.chat.decode(token_ids).count('assistant')}"]
-            return await super().generate(token_ids, sampling)
+            guess = self.chat.decode(token_ids).count("assistant")
+            return await Script(f"<think>0</think>{guess}").generate(token_ids, sampling)
 
     rollouts = run(build(env=game), Counting(), 20)
     assert {(one.error, one.reward, one.cut) for one in rollouts} == {(None, 1, False)}
