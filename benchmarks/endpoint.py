@@ -3,6 +3,7 @@
 import asyncio
 import json
 import multiprocessing
+import resource
 import time
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
@@ -30,13 +31,10 @@ ending: list[asyncio.Event] = []
 
 
 def requests(options: Options) -> Iterator[Row]:
-    found = [
-        apart(measure, str(starting_folder(MODEL, weights=False)), EPISODES, TURNS) for _ in range(options.repeats)
-    ]
-    for number, turn in enumerate(TURNS):
-        yield Row(
-            f"processor time for a request at turn {turn}, of {EPISODES:,} episodes", "ms", [f[number] for f in found]
-        )
+    """It runs once, since that is 64,000 requests, and each figure is the mean of a thousand."""
+    costs = apart(measure, str(starting_folder(MODEL, weights=False)), EPISODES, TURNS)
+    for turn, cost in zip(TURNS, costs, strict=True):
+        yield Row(f"processor time for a request at turn {turn}, of {EPISODES:,} episodes", "ms", [cost])
 
 
 async def agent(endpoint: Endpoint) -> None:
@@ -65,7 +63,7 @@ def measure(model: str, count: int, turns: Sequence[int]) -> list[float]:
     async def play() -> list[float]:
         ending.append(asyncio.Event())
         engine, prompt, costs = _Engine(chat), Prompt("", "", [{"role": "user", "content": ""}]), []
-        playing = asyncio.gather(*(episodes.run(prompt, engine, Sampling(64, seed=seed)) for seed in range(count)))
+        playing = asyncio.gather(*(episodes.run(prompt, engine, Sampling(200, seed=seed)) for seed in range(count)))
         while len(endpoints) < count:
             await asyncio.sleep(0.05)
         ours.send(endpoints)
@@ -86,8 +84,6 @@ def measure(model: str, count: int, turns: Sequence[int]) -> list[float]:
 
 
 async def _clients(connection: Connection) -> None:
-    import resource
-
     resource.setrlimit(resource.RLIMIT_NOFILE, 2 * resource.getrlimit(resource.RLIMIT_NOFILE)[1:])
     given: list[Endpoint] = connection.recv()
     histories: list[list[Any]] = [[{"role": "user", "content": f"Read file {n}."}] for n in range(len(given))]

@@ -2,7 +2,8 @@
 
 import pytest
 
-from benchmarks import chaos, gpu, measure, ranks
+from benchmarks import chaos, endpoint, gpu, measure, ranks
+from tests import tiny
 
 
 @pytest.mark.clusters
@@ -25,6 +26,11 @@ def test_each_of_two_ranks_needs_about_half_the_memory_to_load_a_mixture(tmp_pat
     one, two = ranks.load_peaks(str(tmp_path), 0)
     # Its weights alone are over 450 MB in float32.
     assert one > 450 and two < 0.7 * one
+
+
+def test_the_endpoint_benchmark_runs(tmp_path):
+    early, late = measure.apart(endpoint.measure, tiny.save(tmp_path, max_position_embeddings=8192), 20, [1, 3])
+    assert 0 < early < 1000 and 0 < late < 1000
 
 
 def test_the_gpu_benchmark_runs(tmp_path):
