@@ -266,9 +266,10 @@ def assign_roles(needs: Needs, found: Sequence[Worker]) -> Layout:
 
 def _without_devices(role: str, needs: Needs, found: Sequence[Worker]) -> list[Worker]:
     """With no count, it gets the workers that are annotated for it alone."""
-    able = sorted(usable(found, role)[::-1], key=lambda worker: worker.roles != (role,))
-    count = needs.count(role)
-    return [worker for worker in able if worker.roles == (role,)] if count is None else able[:count]
+    able, count = usable(found, role), needs.count(role)
+    annotated = [worker for worker in able if worker.roles == (role,)]
+    others = [worker for worker in reversed(able) if worker.roles != (role,)]
+    return annotated if count is None else (annotated + others)[:count]
 
 
 def _suits(worker: Worker, role: str, needs: Needs) -> bool:

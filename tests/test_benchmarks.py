@@ -28,6 +28,7 @@ def test_each_of_two_ranks_needs_about_half_the_memory_to_load_a_mixture(tmp_pat
     assert one > 450 and two < 0.7 * one
 
 
+@pytest.mark.agents
 def test_the_endpoint_benchmark_runs(tmp_path):
     early, late = measure.apart(endpoint.measure, tiny.save(tmp_path, max_position_embeddings=8192), 20, [1, 3])
     assert 0 < early < 1000 and 0 < late < 1000

@@ -24,7 +24,8 @@ def rows(seed, size):
     for task in TASKS:
         for index in range(seed, seed + size):
             entry = generator(task)[index]
-            if judge(task, entry["answer"], entry) != generator(task).score_answer(entry["answer"], entry):
+            right = [{"content": f"<answer>{entry['answer']}</answer>"}]
+            if score(right, task, index) != generator(task).score_answer(entry["answer"], entry):
                 raise ValueError(f"the scorer of {task} runs answers as Python, so leave that task out")
             begun = [{"role": "user", "content": entry["question"]}, {"role": "assistant", "content": "<answer>"}]
             yield {"prompt": begun, "answer": entry["answer"], "data_source": task, "index": index}
@@ -32,7 +33,7 @@ def rows(seed, size):
 
 def score(messages, data_source, index):
     # The gym gives partial credit to any text that contains the answer, so it is shown only the marked one.
-    said = extract_answer(messages[-1]["content"].partition("\n")[0] + "</answer>")
+    said = extract_answer(messages[-1]["content"].partition("</")[0] + "</answer>")
     return judge(data_source, said, generator(data_source)[index]) if said else 0.0
 
 

@@ -41,6 +41,7 @@ class OpenEnv:
         arguments = {"seed": derive_seed(prompt.id) % 2**31} | (prompt.row.get("reset") or {})
         while True:
             self._socket = await self._open.enter_async_context(client.ws_connect(self.url / "ws"))
+            self._receive()
             found = await self._ask("reset", arguments)
             if found.get("code") != "CAPACITY_REACHED":
                 return _shown(_checked(found)["observation"]) or None
@@ -63,10 +64,16 @@ class OpenEnv:
     async def close(self) -> None:
         await self._open.aclose()
 
+    def _receive(self) -> None:
+        """Only a socket that is being read answers pings, and the server hangs up on one that does not."""
+        self._next = asyncio.create_task(self._socket.receive())
+        self._next.add_done_callback(lambda done: done.cancelled() or done.exception())
+
     async def _ask(self, kind: str, data: Any) -> dict[str, Any]:
         with suppress(ConnectionError):  # A server that is full says so and hangs up, perhaps before it is asked.
             await self._socket.send_json({"type": kind, "data": data})
-        message = await self._socket.receive()
+        message = await self._next
+        self._receive()
         if message.type != aiohttp.WSMsgType.TEXT:
             raise ConnectionError(f"the OpenEnv server at {self.url.host} closed the session")
         return message.json()["data"]

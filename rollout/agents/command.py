@@ -21,6 +21,10 @@ from rollout.records import Prompt
 from storage.errors import InputError
 
 KEPT_BYTES = 1 << 20
+SECONDS_TO_END = 10
+_ALIASES = {"OPENAI_API_BASE": "OPENAI_BASE_URL"} | dict.fromkeys(
+    ("ANTHROPIC_API_BASE", "ANTHROPIC_API_URL"), "ANTHROPIC_BASE_URL"
+)
 SHOWN_CHARACTERS = 1800
 """Of each stream, so that both fit in an episode's error."""
 
@@ -32,30 +36,49 @@ def check(command: Sequence[str]) -> None:
 
 async def run(command: Sequence[str], home: str | None, prompt: Prompt, endpoint: Endpoint, episode: Episode) -> Any:
     """Play `episode`, in the folder `home` if this machine has it. Returns the program's reward, or None."""
+    output, errors, stop = bytearray(), bytearray(), asyncio.Event()
+    # If asyncio is cancelled while it starts a process, it kills the reaper and so leaves the program behind.
+    running = asyncio.create_task(_run(command, home, prompt, _environment(endpoint), (output, errors), stop))
+    try:
+        status = await asyncio.shield(running)
+    finally:
+        stop.set()
+        await asyncio.wait([running], timeout=SECONDS_TO_END)
+        episode.output = _shown("output", output) + _shown("errors", errors)
+    if status:
+        raise AgentError(f"rollout.command exited with status {status}")
+    return _reward(output)
+
+
+async def _run(
+    command: Sequence[str],
+    home: str | None,
+    prompt: Prompt,
+    variables: dict[str, str],
+    kept: tuple[bytearray, bytearray],
+    stop: asyncio.Event,
+) -> int:
     with tempfile.TemporaryFile() as given:
         given.write(json.dumps(asdict(prompt)).encode() + b"\n")
         given.seek(0)
+        cwd = home if home and os.path.isdir(home) else None
         process = await asyncio.create_subprocess_exec(
-            *reaped(command),
-            stdin=given,
-            stdout=PIPE,
-            stderr=PIPE,
-            env=_environment(endpoint),
-            cwd=home if home and os.path.isdir(home) else None,
-            start_new_session=True,
+            *reaped(command), stdin=given, stdout=PIPE, stderr=PIPE, env=variables, cwd=cwd, start_new_session=True
         )
-    output, errors = bytearray(), bytearray()
-    ended = asyncio.gather(process.wait(), _keep_end(process.stdout, output), _keep_end(process.stderr, errors))
+
+    async def end() -> None:
+        try:
+            await stop.wait()
+        finally:
+            with suppress(ProcessLookupError):
+                process.terminate()
+
+    ending = asyncio.create_task(end())
     try:
-        await asyncio.shield(ended)
+        await asyncio.gather(*map(_keep_end, (process.stdout, process.stderr), kept))
+        return await process.wait()
     finally:
-        with suppress(ProcessLookupError):
-            process.terminate()
-        await asyncio.wait([ended], timeout=10)
-        episode.output = _shown("output", output) + _shown("errors", errors)
-    if process.returncode:
-        raise AgentError(f"rollout.command exited with status {process.returncode}")
-    return _reward(output)
+        ending.cancel()
 
 
 def _environment(endpoint: Endpoint) -> dict[str, str]:
@@ -65,6 +88,8 @@ def _environment(endpoint: Endpoint) -> dict[str, str]:
         "ANTHROPIC_BASE_URL": endpoint.anthropic_url,
         "ANTHROPIC_API_KEY": endpoint.api_key,
     }
+    # Some clients prefer these older names, by which a user's shell may point them elsewhere.
+    variables |= {name: variables[ours] for name, ours in _ALIASES.items() if name in variables}
     # A cluster's proxy cannot reach a worker's loopback.
     direct = [variables.get("no_proxy") or variables.get("NO_PROXY"), URL(endpoint.base_url).host]
     return variables | dict.fromkeys(("no_proxy", "NO_PROXY"), "*" if "*" in direct else ",".join(filter(None, direct)))

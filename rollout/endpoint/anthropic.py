@@ -22,6 +22,8 @@ from rollout.endpoint.exchange import (
 )
 from rollout.records import Message, Schema
 
+_BILLING = "x-anthropic-billing-header:"
+"""Claude Code sends a block of the system prompt that is meant for the API, and differs in each request."""
 _ERRORS = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large", 500: "api_error"}
 
 
@@ -39,15 +41,16 @@ def parse(given: Any) -> tuple[Asked, Request]:
     body = Asked.model_validate(given)
     refuse(**{name: given.get(name) for name in ("mcp_servers", "container", "output_format")})
     refuse(**{"output_config.format": (body.output_config or {}).get("format")})
-    system = [{"role": "system", "content": text_of(body.system)}] if body.system else []
+    blocks = map(text_of, body.system if isinstance(body.system, list) else [body.system])
     return body, Request(
         body.model,
-        [*system, *(message for turn in body.messages for message in _messages(turn))],
+        [message for turn in body.messages for message in _messages(turn)],
         list(map(_tool, body.tools or [])),
         *_choice(body.tool_choice or {"type": "auto"}),
         several_calls=not (body.tool_choice or {}).get("disable_parallel_tool_use"),
         max_tokens=body.max_tokens,
         stop=tuple(body.stop_sequences),
+        instructions="\n".join(text for text in blocks if not text.startswith(_BILLING)),
     )
 
 

@@ -3,7 +3,6 @@
 import operator
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import takewhile
 
 from rollout.agents.tools import Tools
@@ -11,19 +10,11 @@ from rollout.agents.trajectory import Episode, Trajectory, Turn
 from rollout.chat import reasoning
 from rollout.endpoint import spelling
 from rollout.endpoint.exchange import Answer, ApiError, Request, ToolCall, joined
+from rollout.endpoint.hearing import Heard
 from rollout.endpoint.spelling import Gist
 from rollout.records import Message, SegmentReason
 
 _SPACE = re.compile(r"\s*")
-
-
-@dataclass(frozen=True)
-class Heard:
-    """A request, with its history made whole, and the gist of each message."""
-
-    request: Request
-    messages: list[Message]
-    gists: list[Gist]
 
 
 class Conversation(Trajectory):
@@ -37,6 +28,8 @@ class Conversation(Trajectory):
         self.replies: list[int] = []
         """The indexes of the messages that it has sampled."""
         self.is_busy = False
+        self.delivered_at = -1
+        """How many answers of the episode had reached a client before its last."""
 
     def shared_with(self, heard: Heard) -> int:
         """How many messages `heard` begins with that are this conversation's."""
@@ -45,6 +38,20 @@ class Conversation(Trajectory):
             n for n in self.replies if n < count and spelling.has_other_thought(self.spelt[n], heard.messages[n])
         )
         return next(rethought, count)
+
+    def turns_behind(self, heard: Heard) -> tuple[SegmentReason, int] | None:
+        """If `heard` takes up this history without going on from its end: how, and how many turns it has used."""
+        shared, first = self.shared_with(heard), self.replies[0]
+        asked = len(heard.gists) - (heard.gists[-1][0] == "assistant")
+        if shared >= asked and (asked in self.replies or asked == len(self.gists)):
+            return "resample", self._turns - sum(index >= asked for index in self.replies)
+        replies = [gist for gist in heard.gists if gist[0] == "assistant"]
+        # If a client drops the first reply, its next message is joined to the question.
+        has_grown = shared == first - 1 < len(heard.gists) and heard.gists[shared][1].startswith(self.gists[shared][1])
+        if shared >= first or has_grown or any(self.gists[index] in replies for index in self.replies):
+            is_summary = len(heard.gists) < self.replies[-1]
+            return "edit", min(self._turns, len(replies)) if is_summary else self._turns
+        return None
 
     def as_sampled(self, index: int) -> Message:
         return self._whole(self.messages, index) if self._episode.chat.dialect.marks else self.messages[index]

@@ -50,7 +50,10 @@ class Body(BaseModel):
 class Request:
     model: str
     messages: list[Message]
-    """With text for content. A reply may have `reasoning_content` and `tool_calls`, and a result a `tool_call_id`."""
+    """With text for content. A reply may have `reasoning_content` and `tool_calls`, and a result a `tool_call_id`.
+
+    A reply with `refers_to` stands for the text of the answer, or for the call, that has that id.
+    """
     tools: list[Schema] = field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] = "auto"
     tool_name: str | None = None
@@ -59,7 +62,9 @@ class Request:
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
     previous_id: str | None = None
-    """An answer whose conversation stands between the system message and the other `messages`."""
+    """An answer whose conversation stands before the `messages`."""
+    instructions: str = ""
+    """A system message that stands before all of them."""
 
 
 @dataclass(frozen=True)

@@ -39,15 +39,15 @@ def parse(given: Any) -> tuple[Asked, Request]:
     refuse(**{name: given.get(name) for name in ("conversation", "background", "prompt", "top_logprobs")})
     refuse(**{"text.format": (body.text or {}).get("format") not in (None, {"type": "text"})})
     items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
-    system = [{"role": "system", "content": body.instructions}] if body.instructions else []
     return body, Request(
         body.model,
-        [*system, *map(_message, items)],
+        list(map(_message, items)),
         list(map(chat_completions.tool, body.tools or [])),
         *chat_completions.choice(body.tool_choice),
         several_calls=body.parallel_tool_calls is not False,
         max_tokens=body.max_output_tokens,
         previous_id=body.previous_response_id and body.previous_response_id.removeprefix(_PREFIX),
+        instructions=body.instructions or "",
     )
 
 
@@ -98,8 +98,9 @@ def _message(item: Any) -> Message:
             return {"role": "assistant", "content": ""} | ({"reasoning_content": thought} if thought else {})
         case {"role": "system" | "developer" | "user" | "assistant" as role}:
             return {"role": "system" if role == "developer" else role, "content": text_of(item.get("content"))}
-        case {"type": "item_reference"}:
-            raise ApiError("an item_reference is not supported: send the item itself, as clients do with store=false")
+        case {"type": "item_reference", "id": str(item_id)}:
+            kind, _, own = item_id.partition("_")
+            return {"role": "assistant", "content": ""} | ({} if kind == "rs" else {"refers_to": own})
     raise ApiError(f"input can hold messages, reasoning, function calls and their outputs, and not {item!r:.80}")
 
 

@@ -3,24 +3,25 @@
 import asyncio
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
+from operator import attrgetter
 
 from rollout.agents.trajectory import Episode, LimitReached, Trajectory
 from rollout.endpoint import spelling
-from rollout.endpoint.conversation import Conversation, Heard
-from rollout.endpoint.exchange import Answer, ApiError, ContextError, Request, joined
+from rollout.endpoint.conversation import Conversation
+from rollout.endpoint.exchange import Answer, ApiError, ContextError, Request
+from rollout.endpoint.hearing import Heard, Hearing
 from rollout.endpoint.spelling import Gist
 from rollout.records import Message, SegmentReason, derive_seed
-from rollout.text import clipped_values
 
 
 @dataclass(eq=False)
 class _Attempt:
     """The sampling for one request. It goes on if the client hangs up, for the retry to find."""
 
-    task: asyncio.Task[Answer]
+    task: asyncio.Task[tuple[Conversation, Answer]]
     listeners: int = 0
     was_delivered: bool = False
 
@@ -30,15 +31,15 @@ class _Attempt:
 
 
 class Session:
-    """Owns an episode's conversations, with the one that was answered last at the end."""
+    """Owns an episode's conversations, and the sampling for each of its requests."""
 
     def __init__(self, episode: Episode, side_models: Sequence[str]) -> None:
         self._episode, self._side_models = episode, side_models
         self._trained: list[Conversation] = []
         self._side: list[Conversation] = []
         self._attempts: dict[bytes, list[_Attempt]] = {}
-        self._answered: dict[str, tuple[Conversation, int]] = {}
-        self._numbers = itertools.count()
+        self._hearing = Hearing(episode.chat)
+        self._numbers, self._deliveries = itertools.count(), itertools.count()
         self.limit: LimitReached | None = None
         """Why the last request was refused, if that was a limit."""
         self.refusal = ""
@@ -60,28 +61,30 @@ class Session:
         if attempt.task.cancelled():
             raise ApiError("the episode is over", 401, "invalid_api_key")
         attempt.was_delivered = True
-        return attempt.task.result()
+        conversation, answer = attempt.task.result()
+        conversation.delivered_at = next(self._deliveries)
+        return answer
 
     def count_tokens(self, request: Request) -> int:
-        chat, heard = self._episode.chat, self._hear(request)
+        chat, heard = self._episode.chat, self._hearing.hear(request)
         messages = [self._as_written(self._trained, *pair) for pair in zip(heard.messages, heard.gists, strict=True)]
         text = chat.render(messages, heard.request.tools, any_text=True)
         return chat.overflow(text) or len(chat.tokenize(text))
 
     def close(self) -> list[Trajectory]:
-        """Stop sampling, and give the trajectories to train on."""
+        """Stop sampling, and give the trajectories to train on. The last has the answer that a client got last."""
         for attempt in itertools.chain(*self._attempts.values()):
             attempt.task.cancel()
         self._attempts.clear()
-        return [conversation for conversation in self._trained if conversation.replies]
+        return [one for one in sorted(self._trained, key=attrgetter("delivered_at")) if one.replies]
 
-    async def _sample(self, request: Request) -> Answer:
+    async def _sample(self, request: Request) -> tuple[Conversation, Answer]:
         is_side = any(fnmatchcase(request.model, pattern) for pattern in self._side_models)
-        conversations, heard = self._side if is_side else self._trained, self._hear(request)
+        conversations, heard = self._side if is_side else self._trained, self._hearing.hear(request)
         conversation = self._continued(conversations, heard) or self._begin(conversations, heard)
         # Some agents show ids to the model, so they must be the same in every run.
         answer_id = f"{derive_seed(self._episode.sampling.seed, 'answer', next(self._numbers)):016x}"
-        conversation.is_busy, self.limit = True, None
+        conversation.is_busy, self.limit = True, self.limit if is_side else None
         try:
             answer = await conversation.answer(heard, answer_id, partial(self._as_written, conversations))
         except LimitReached as limit:
@@ -93,29 +96,8 @@ class Session:
             conversation.is_busy = False
             if not conversation.replies:
                 conversations.remove(conversation)
-        conversations.remove(conversation)
-        conversations.append(conversation)
-        self._answered[answer_id] = conversation, len(conversation.spelt)
-        return answer
-
-    def _hear(self, request: Request) -> Heard:
-        chat, messages = self._episode.chat, request.messages
-        if request.previous_id:
-            if request.previous_id not in self._answered:
-                raise ApiError("this episode has no such previous response", code="previous_response_not_found")
-            conversation, length = self._answered[request.previous_id]
-            earlier = conversation.spelt[:length]
-            system = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
-            messages = [*system, *earlier[bool(system) and earlier[0]["role"] == "system" :], *messages[len(system) :]]
-        if not messages:
-            raise ApiError("a request needs at least one message")
-        messages = spelling.with_results_named(joined(messages))
-        tools, stop = (
-            clipped_values(request.tools, chat.max_characters),
-            tuple(filter(None, request.stop)),
-        )
-        gists = [spelling.gist_of(message, chat.dialect.reader) for message in messages]
-        return Heard(replace(request, tools=tools, stop=stop), messages, gists)
+        self._hearing.note(request, answer, conversation.spelt)
+        return conversation, answer
 
     def _continued(self, conversations: list[Conversation], heard: Heard) -> Conversation | None:
         """The longest that `heard` only adds to. Two may read alike in other tokens, and the calls' ids tell which."""
@@ -128,23 +110,22 @@ class Session:
 
     def _begin(self, conversations: list[Conversation], heard: Heard) -> Conversation:
         """One that takes up another's history takes over its count of turns, so that `max_turns` holds."""
-        reason: SegmentReason = "conversation" if conversations else "start"
-        turns, replies = 0, [gist for gist in heard.gists if gist[0] == "assistant"]
-        for other in (one for one in reversed(conversations) if one.replies):
-            shared = other.shared_with(heard)
-            if shared == len(heard.gists) and (shared in other.replies or shared == len(other.gists)):
-                reason, turns = "resample", other._turns - sum(index >= shared for index in other.replies)
-                break
-            if shared >= other.replies[0] or any(other.gists[index] in replies for index in other.replies):
-                reason, turns = "edit", other._turns - sum(index >= len(heard.gists) for index in other.replies)
-                break
+        related = [found for one in reversed(conversations) if one.replies and (found := one.turns_behind(heard))]
+        unrelated: tuple[SegmentReason, int] = ("conversation" if conversations else "start", 0)
+        reason, turns = max(related, key=lambda found: found[0] == "resample", default=unrelated)
         conversations.append(Conversation(self._episode, reason, turns))
         return conversations[-1]
 
     def _as_written(self, conversations: list[Conversation], message: Message, gist: Gist) -> Message:
         """A reply of ours as the model wrote it, wherever it turns up. Any other message as it is."""
-        for other in reversed(conversations) if message["role"] == "assistant" else ():
-            for index in other.replies:
-                if other.gists[index] == gist and not spelling.has_other_thought(other.spelt[index], message):
-                    return other.as_sampled(index)
-        return spelling.as_context(message)
+        alike = [
+            (other, index)
+            for other in (reversed(conversations) if message["role"] == "assistant" else ())
+            for index in other.replies
+            if other.gists[index] == gist and not spelling.has_other_thought(other.spelt[index], message)
+        ]
+        if not alike:
+            return spelling.as_context(message)
+        ids = spelling.ids_of(message)
+        other, index = max(alike, key=lambda found: spelling.ids_of(found[0].spelt[found[1]]) == ids)
+        return other.as_sampled(index)

@@ -23,13 +23,13 @@ def gist_of(message: Message, reader: Reader) -> Gist:
         return message["role"], message["content"]
     functions = (call["function"] for call in message.get("tool_calls", ()))
     calls = [(function["name"], arguments_of(function["arguments"])) for function in functions]
-    return "assistant", _squeezed(reader.split(message["content"])[1]), calls
+    return "assistant", squeezed(reader.split(message["content"])[1]), calls
 
 
 def has_other_thought(ours: Message, theirs: Message) -> bool:
     """To leave a thought out is no edit, and to rewrite it is one."""
     thought, sampled = theirs.get("reasoning_content") or "", ours.get("reasoning_content") or ""
-    return thought not in ("", sampled) and _squeezed(thought) != _squeezed(sampled)
+    return thought not in ("", sampled) and squeezed(thought) != squeezed(sampled)
 
 
 def ids_of(message: Message) -> list[str]:
@@ -98,5 +98,5 @@ def malformed_call(function: Schema | None, sampled: str) -> tuple[str, str]:
     return function["name"] if function else word[0] if word else "unknown", sampled
 
 
-def _squeezed(text: str) -> str:
+def squeezed(text: str) -> str:
     return "".join(text.split())

@@ -133,6 +133,20 @@ def test_more_episodes_than_an_openenv_server_holds_wait_their_turn_and_all_begi
         build(env="openenv:localhost")
 
 
+def test_a_slow_reply_does_not_lose_its_openenv_session():
+    class Slow(Script):
+        async def generate(self, token_ids, sampling):
+            await asyncio.sleep(1.5)
+            return await super().generate(token_ids, sampling)
+
+    impatient = "import functools, runpy, uvicorn; "
+    impatient += "uvicorn.run = functools.partial(uvicorn.run, ws_ping_interval=0.2, ws_ping_timeout=0.5); "
+    impatient += f"runpy.run_path('{EXAMPLES}/openenv_server/server.py', run_name='__main__')"
+    with serving(ROOT / ".venv-openenv/bin/python", "-c", impatient) as url:
+        rollout = play(Slow("None."), env=f"openenv:{url}", max_turns=2)
+    assert (rollout.error, rollout.reward) == (None, -0.5)
+
+
 def test_reasoning_gym(trained):
     trained("reasoning_gym")
     gym = load("reasoning_gym/gym.py")
@@ -156,7 +170,7 @@ def test_no_answer_is_run_by_a_scorer_of_reasoning_gym(task, tmp_path):
         with pytest.raises(ValueError, match="runs answers as Python"):
             next(gym.training())
     else:
-        assert gym.judge(task, next(gym.training())["answer"], entry) == 1
+        assert gym.score([{"content": f"<answer>{next(gym.training())['answer']}</"}], task, 0) == 1
 
 
 def test_verifiers_task(trained):

@@ -18,7 +18,8 @@ def node(host, count, roles=()):
 
 
 def sizes(layout):
-    return (*map(len, layout.roles.values()), layout.shared, layout.overlap)
+    assert not layout.roles["episodes"]
+    return (*(len(own) for role, own in layout.roles.items() if role != "episodes"), layout.shared, layout.overlap)
 
 
 @pytest.mark.parametrize(
@@ -69,6 +70,7 @@ def test_a_new_role_is_one_entry(monkeypatch):
     needs = Needs({"generator": None, "trainer": None, "teacher": 2}, gpus_per_engine=2)
     layout = machine(needs, 8)
     assert {role: [worker.gpus for worker in workers] for role, workers in layout.roles.items()} == {
+        "episodes": [],
         "generator": [("4", "5")],
         "trainer": [("0",), ("1",), ("2",), ("3",)],
         "evaluator": [],

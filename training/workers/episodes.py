@@ -7,6 +7,7 @@ The driver pairs the two for each batch. After a failure on either side, that ba
 
 import asyncio
 import itertools
+import time
 import traceback
 import weakref
 from collections import defaultdict
@@ -17,7 +18,7 @@ from typing import Any
 
 from dataflow import link
 from rollout.chat.template import Chat
-from rollout.engines import LISTENER, Generator, Listener
+from rollout.engines import LISTENER, EngineDeadError, Generator, Listener, Sampler
 from rollout.model.source import starting_folder
 from rollout.player import Batch, Player, WorkerSetup, WrittenBatch
 from rollout.records import CacheKey, Completion, Sampling
@@ -130,12 +131,12 @@ class RemoteEngine:
             linked.close()
 
 
-async def lend(engine: Generator) -> str:
+async def lend(patience: float, engine: Generator) -> str:
     """Serve `engine` for as long as its generator lives, and say at which address. This runs on the generator."""
     address = asyncio.Future[str]()
 
     async def listen() -> None:
-        async with link.listening(partial(_serve, engine)) as found:
+        async with link.listening(partial(_serve, _Watched(engine, patience))) as found:
             address.set_result(found)
             await asyncio.Future()
 
@@ -148,7 +149,34 @@ async def lend(engine: Generator) -> str:
     return address.result()
 
 
-async def _serve(engine: Generator, linked: link.Link) -> None:
+class _Watched:
+    """An engine that fails once it has had work and sampled nothing for `patience` seconds.
+
+    The driver has no call on a generator that only lends, and would blame the episode worker that waits for it.
+    """
+
+    def __init__(self, engine: Sampler, patience: float) -> None:
+        self._engine, self._patience, self._sampled_at = engine, patience, 0.0
+
+    async def generate(self, token_ids: Sequence[int], sampling: Sampling) -> Completion:
+        began, tell = time.monotonic(), LISTENER.get()
+
+        def hear(is_queued: bool) -> None:
+            self._sampled_at = self._sampled_at if is_queued else time.monotonic()
+            tell(is_queued)
+
+        LISTENER.set(hear)
+        request = asyncio.create_task(self._engine.generate(token_ids, sampling))
+        try:
+            while (left := max(began, self._sampled_at) + self._patience - time.monotonic()) > 0:
+                if (await asyncio.wait([request], timeout=left))[0]:
+                    return request.result()
+            raise EngineDeadError(f"its engine hung for {self._patience:g} s, which is half of cluster.call_timeout")
+        finally:
+            request.cancel()
+
+
+async def _serve(engine: Sampler, linked: link.Link) -> None:
     requests: dict[int, asyncio.Task[None]] = {}
     keys = defaultdict[int, CacheKey](CacheKey)
     try:
@@ -168,7 +196,7 @@ async def _serve(engine: Generator, linked: link.Link) -> None:
             request.cancel()
 
 
-async def _answer(engine: Generator, linked: link.Link, number: int, token_ids: list[int], sampling: Sampling) -> None:
+async def _answer(engine: Sampler, linked: link.Link, number: int, token_ids: list[int], sampling: Sampling) -> None:
     loop, said, said_at = asyncio.get_running_loop(), False, 0.0
 
     def tell(is_queued: bool) -> None:

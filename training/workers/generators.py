@@ -274,7 +274,8 @@ class GeneratorPool:
         try:
             await cluster.call(group, group.ready)
             if self._players:
-                generator.address = await cluster.call(group, group[0].with_engine(lend))
+                lending = partial(lend, cluster.config.call_timeout / 2)
+                generator.address = await cluster.call(group, group[0].with_engine(lending))
             async with self._weights_lock:
                 if self._update is None or isinstance(self._update.source, Handover):
                     generator.current = False

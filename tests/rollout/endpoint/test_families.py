@@ -60,3 +60,15 @@ def test_a_template_that_only_trims_or_drops_an_empty_thought_keeps_the_segment(
     (segment,) = serve(script, talk).segments
     assert sampled(segment) == script.emitted
     assert chat.decode(segment.token_ids[:-1]) == segment.prompt + segment.completion
+
+
+@every_family
+def test_a_late_system_message_and_the_users_words_after_a_result_reach_the_model(name):
+    async def talk(client):
+        reply = await client.chat(ASK, tools=[ADD])
+        history = [ASK, reply, result(reply), {"role": "user", "content": "Mind the sign."}]
+        reply = await client.chat(*history, tools=[ADD])
+        await client.chat(*history, reply, {"role": "system", "content": "Call a tool."}, tools=[ADD])
+
+    serve(model := Model(name, (BY_TEMPLATE[name].call or FALLBACK,), "No.", "No."), talk, sampling=LONG)
+    assert "Mind the sign." in model.contexts()[1] and "Call a tool." in model.contexts()[2]

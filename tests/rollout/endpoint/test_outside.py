@@ -17,7 +17,7 @@ from dataflow.guarded import for_worker
 from rollout.engines import LISTENER
 from storage.errors import InputError
 from tests.rollout.endpoint.served import ASK, episodes_of, run
-from tests.rollout.scripted import PROMPT, TINY, Script, build
+from tests.rollout.scripted import PROMPT, SAMPLING, TINY, Script, build
 from tests.runs import until
 from training import load_config
 
@@ -54,7 +54,8 @@ def marker():
 
 def strays(marker):
     """A child, and an orphan in a session of its own."""
-    return f"subprocess.Popen(['sleep', '{marker}']); subprocess.run('sleep {marker} &', shell=True, start_new_session=True)\n"
+    orphan = f"subprocess.run('sleep {marker} &', shell=True, start_new_session=True)"
+    return f"subprocess.Popen(['sleep', '{marker}']); {orphan}\n"
 
 
 def test_sync_agents_run_side_by_side_and_queueing_is_not_their_time():
@@ -134,7 +135,8 @@ def test_a_program_has_the_users_variables_and_not_the_workers():
     variables = for_worker(
         {**os.environ, "PYTHONPATH": "mine", "no_proxy": "corp"}, {"PYTHONPATH": "ours", "OURS": "1"}
     )
-    with mock.patch.dict(os.environ, variables):
+    with mock.patch.dict(os.environ, variables, OPENAI_API_BASE="http://127.0.0.1:1"):
+        assert program("assert env['OPENAI_API_BASE'] == env['OPENAI_BASE_URL']").error is None
         source = (
             "assert [env.get(name) for name in ('PYTHONPATH', 'OURS', 'no_proxy')] == ['mine', None, 'corp,127.0.0.1']"
         )
@@ -156,6 +158,25 @@ def test_a_programs_whole_tree_ends_with_its_episode_and_a_failure_keeps_its_out
     assert sleepers(marker) == []
     output = "The end of the program's output:\nkey ***\nThe end of the program's errors:\n\ufffd oops\n"
     assert rollout.error == (last_line and output + last_line)
+
+
+@pytest.mark.parametrize("steps", range(1, 9))
+def test_so_it_does_if_the_episode_is_cancelled_as_its_program_starts(steps, marker):
+    episodes = build(command=["sleep", marker])
+
+    async def scenario():
+        await episodes._agent._server._listen()
+        episodes._agent._server._listening = asyncio.ensure_future(asyncio.sleep(0, "http://127.0.0.1:1"))
+        episode = asyncio.create_task(episodes.run(PROMPT, Script(), SAMPLING))
+        for _ in range(steps):
+            await asyncio.sleep(0)
+        time.sleep(0.2)
+        episode.cancel()
+        await asyncio.wait([episode])
+        await episodes.close()
+
+    asyncio.run(scenario())
+    assert sleepers(marker) == []
 
 
 def test_the_tree_also_ends_when_its_worker_is_killed(marker):

@@ -73,7 +73,7 @@ REFUSED = [
     (CHAT, PLAIN[CHAT] | {"tools": [{"function": {"name": "a", "parameters": {"properties": 1}}}]}, "JSON schema"),
     (RESPONSES, PLAIN[RESPONSES] | {"tools": [{"type": "web_search"}]}, "web_search"),
     (RESPONSES, PLAIN[RESPONSES] | {"text": {"format": {"type": "json_schema"}}}, "text.format"),
-    (RESPONSES, {"input": [{"type": "item_reference", "id": "x"}]}, "store=false"),
+    (RESPONSES, {"input": [{"type": "item_reference", "id": "x"}]}, "item_reference"),
     (MESSAGES, PLAIN[MESSAGES] | {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "input_schema"),
     (MESSAGES, {"messages": [{"role": "user", "content": [{"type": "image", "source": {}}]}]}, "image"),
 ]

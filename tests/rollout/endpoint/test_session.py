@@ -6,7 +6,7 @@ import json
 import aiohttp
 import pytest
 
-from tests.rollout.endpoint.served import ADD, ASK, CHAT, RESPONSES, reasons, result, serve
+from tests.rollout.endpoint.served import ADD, ASK, CHAT, MESSAGES, RESPONSES, reasons, result, serve
 from tests.rollout.scripted import CALL, FORGETS_THINKING, Script, ids_of, results, sampled, tiny_chat
 
 ODD = f"<think>Hm.</think>Let me  see. {CALL}  "
@@ -165,7 +165,7 @@ def test_side_calls_are_answered_and_not_kept():
 def test_a_previous_response_stands_for_its_history():
     async def talk(client):
         fields = {"instructions": "Be brief.", "tools": [{"type": "function", **ADD["function"]}]}
-        _, first = await client.post(RESPONSES, {"input": "Go.", **fields})
+        _, first = await client.post(RESPONSES, {"input": [{"role": "developer", "content": "Rules."}, ASK], **fields})
         output = {"type": "function_call_output", "call_id": first["output"][-1]["call_id"], "output": "3"}
         assert (await client.post(RESPONSES, {"input": [output], "previous_response_id": first["id"], **fields}))[
             0
@@ -206,3 +206,82 @@ def test_an_agent_that_shortens_a_full_context_goes_on_and_its_own_bug_is_still_
     rollout = serve(Script(CALL, "Done."), talk)
     assert (rollout.reward, rollout.cut, len(rollout.segments), results(rollout)) == (400, False, 1, ["short"])
     assert "JSONDecodeError" in serve(Script(CALL, "Done."), lambda client: talk(client, True), fails=True).error
+
+
+def test_references_stand_for_our_own_items():
+    async def talk(client):
+        tools = [{"type": "function", **ADD["function"]}]
+        _, first = await client.post(RESPONSES, {"input": "Go.", "tools": tools})
+        items = [{"type": "item_reference", "id": item["id"]} for item in first["output"]]
+        output = {"type": "function_call_output", "call_id": first["output"][-1]["call_id"], "output": "3"}
+        return (await client.post(RESPONSES, {"input": [ASK, *items, output], "tools": tools}))[0] + len(items)
+
+    rollout = serve(Script(ODD, "Done."), talk)
+    assert (rollout.reward, len(rollout.segments)) == (203, 1)
+
+
+def test_a_block_for_the_apis_billing_is_not_shown():
+    async def talk(client):
+        history = [ASK]
+        for turn in range(3):
+            system = [{"type": "text", "text": text} for text in (f"x-anthropic-billing-header: {turn}", "Be brief.")]
+            _, reply = await client.post(MESSAGES, {"system": system, "messages": history})
+            history += [{"role": "assistant", "content": reply["content"]}, AGAIN]
+
+    (segment,) = serve(Script("Yes."), talk).segments
+    assert segment.messages[0] == {"role": "system", "content": "Be brief."}
+
+
+def test_a_stop_string_that_is_put_back_and_a_malformed_call_that_is_wrapped_are_no_edits():
+    async def talk(client):
+        reply = await client.chat(ASK, stop="END", tools=[ADD])
+        history = [ASK, reply | {"content": reply["content"] + "END"}, AGAIN]
+        reply = await client.chat(*history, tools=[ADD], tool_choice="required")
+        await client.chat(*history, with_call(reply, arguments='{"INVALID_JSON": "?"}'), result(reply), tools=[ADD])
+
+    assert len(serve(Script(ids_of("a END"), "?", "Done."), talk).segments) == 1
+
+
+def test_dropped_replies_count_as_turns_and_new_samples_of_one_beginning_do_not():
+    async def dropping(client):
+        for turn in range(1, 9):
+            await client.chat(*[ASK] * turn)
+
+    async def resampling(client):
+        for _ in range(4):
+            await client.chat(ASK, {"role": "assistant", "content": "{"})
+
+    assert reasons(serve(Script(""), dropping, max_turns=3)) == ["start", "edit", "edit"]
+    assert reasons(serve(Script("}"), resampling, max_turns=3)) == ["start"] + ["resample"] * 3
+
+
+def test_a_side_call_does_not_hide_that_a_limit_was_reached():
+    async def talk(client):
+        await client.post(CHAT, {"messages": [ASK, await client.chat(ASK), AGAIN]})
+        await client.chat(ASK, model="small")
+        raise ValueError
+
+    assert serve(Script("Yes."), talk, max_turns=1, side_models="small").cut
+
+
+def test_a_reply_that_nobody_got_is_kept_and_is_not_the_one_that_is_scored():
+    async def talk(client):
+        await client.chat(ASK)
+        with pytest.raises(TimeoutError):
+            await client.post(CHAT, {"messages": [AGAIN]}, timeout=aiohttp.ClientTimeout(0.1))
+        await asyncio.sleep(0.5)
+
+    assert [segment.completion for segment in serve(Slow("got", "lost"), talk).segments] == ["lost", "got"]
+
+
+def test_after_an_edit_each_of_two_like_calls_has_its_own_thought():
+    async def talk(client):
+        history = [ASK]
+        for _ in range(2):
+            reply = await client.chat(*history, tools=[ADD])
+            history += [reply | {"reasoning_content": None}, result(reply)]
+        await client.chat(AGAIN, *history[1:], tools=[ADD])
+
+    replies = [f"<think>{thought}</think>{CALL}" for thought in ("First.", "Second.")]
+    _, edited = serve(Script(*replies), talk).segments
+    assert [message["content"] for message in edited.messages[1:4:2]] == replies

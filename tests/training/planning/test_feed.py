@@ -32,7 +32,7 @@ class FakeGenerators:
     """A prompt's text names its group's rewards. A batch does not end while one of its positions is `held`."""
 
     def __init__(self, size):
-        self.size = self.live = size
+        self.size = self.shares = self.live = size
         self.version = 0
         self.batches, self.held, self.exclusive = [], set(), set()
 

@@ -1,5 +1,6 @@
 """Programs as agents, on generators and on episode workers, with each of them killed in mid-episode."""
 
+import asyncio
 import json
 import os
 import signal
@@ -12,7 +13,9 @@ import training
 from dataflow.errors import ClusterError
 from dataflow.placement import EPISODES, GENERATOR, TRAINER, Needs, Worker, assign_roles, local_specs
 from dataflow.slurm import divide
+from rollout.engines import LISTENER, EngineDeadError
 from tests.runs import TASK, history, table, until
+from training.workers.episodes import _Watched
 
 # The first copies to get past their first turn stay there, with a stray in a session of its own.
 AGENT = """
@@ -21,7 +24,8 @@ folder, messages = pathlib.Path(sys.argv[1]), json.load(sys.stdin)["messages"]
 for turn in range(3):
     headers, body = {"x-api-key": os.environ["OPENAI_API_KEY"]}, json.dumps({"messages": messages}).encode()
     asked = urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, headers)
-    messages += [json.load(urllib.request.urlopen(asked))["choices"][0]["message"], {"role": "user", "content": "More."}]
+    reply = json.load(urllib.request.urlopen(asked))["choices"][0]["message"]
+    messages += [reply, {"role": "user", "content": "More."}]
     if (folder / "hold").exists():
         stray = subprocess.Popen(["sleep", "600"], start_new_session=True)
         (folder / f"held-{os.getpid()}-{stray.pid}").touch()
@@ -81,6 +85,23 @@ def test_a_death_in_mid_episode_loses_nothing_and_leaves_no_process(settings, tm
     )
     assert {incident.role for incident in history(run).incidents} == {victim}
     assert not [one for one in held if one.is_running() and one.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_a_lent_engine_that_hangs_is_blamed_and_one_that_has_a_queue_is_not():
+    class Engine:
+        async def generate(self, token_ids, sampling):
+            for _ in range(10):
+                LISTENER.get()(token_ids == ["queued"])
+                await asyncio.sleep(0.05)
+            return "sampled"
+
+    async def scenario(*requests):
+        watched = _Watched(Engine(), 0.3)
+        return await asyncio.gather(*(watched.generate([request], None) for request in requests))
+
+    assert asyncio.run(scenario("queued", "running")) == ["sampled"] * 2
+    with pytest.raises(EngineDeadError, match="hung"):
+        asyncio.run(scenario("queued"))
 
 
 def test_episode_workers_take_no_gpu_and_are_no_part_of_the_split():

@@ -74,6 +74,7 @@ class WritesDuringItsStepRank(NotingRank):
         return super().train(folder, file, *args)
 
 
+@pytest.mark.clusters
 def test_two_ranks_write_deltas_behind_their_steps_and_scratch_stays_small(run_with, notes, model, monkeypatch):
     monkeypatch.setattr(weight_sync, "MAX_DELTAS", 1)
     classes = noting(notes) | {"trainer": partial(WritesDuringItsStepRank, notes, 0)}
