@@ -14,7 +14,7 @@ from tests import tiny
 from tests.agents import caller
 from tests.rollout.endpoint.served import ASK, episodes_of, run
 from tests.rollout.endpoint.test_session import Slow
-from tests.rollout.scripted import TINY
+from tests.rollout.scripted import TINY, Script, build
 from tests.runs import table
 
 pytestmark = [pytest.mark.agents, pytest.mark.timeout(900)]
@@ -53,6 +53,14 @@ def test_five_turns_are_one_segment_with_exact_logprobs(train, tmp_path, engine,
     assert not [path for path in Path(run.path).rglob("*") if path.is_file() and b"sk-rollbook" in path.read_bytes()]
 
 
+def test_the_manuals_agent_plays():
+    source = (
+        (Path(__file__).parents[2] / "docs/endpoint.md").read_text().partition("```python\n")[2].partition("```")[0]
+    )
+    (rollout,) = run(build(source, agent="my.py:play"), Script("It is 3."))
+    assert (rollout.error, rollout.reward) == (None, 1)
+
+
 def test_the_clients_raise_their_own_errors_and_their_retries_sample_once():
     import anthropic
     import openai
@@ -68,6 +76,7 @@ def test_the_clients_raise_their_own_errors_and_their_retries_sample_once():
             anthropic.Anthropic(base_url=endpoint.anthropic_url, api_key="wrong").models.list()
         with pytest.raises(openai.BadRequestError, match="maximum context length"):
             openai.OpenAI(**theirs).responses.create(model="policy", input=long, stream=True)
+        assert [model.id for model in openai.OpenAI(**theirs).models.list()] == ["policy"]
         began = time.monotonic()
         reply = openai.OpenAI(**theirs, timeout=0.25).chat.completions.create(model="policy", messages=[ASK])
         return reply.choices[0].message.content == "a" and time.monotonic() - began > 0.3

@@ -147,6 +147,19 @@ def test_a_slow_reply_does_not_lose_its_openenv_session():
     assert (rollout.error, rollout.reward) == (None, -0.5)
 
 
+def test_an_openenv_action_of_several_fields_is_json_and_a_refused_one_is_told_to_the_model(tmp_path):
+    source = (EXAMPLES / "openenv_server/server.py").read_text()
+    for name in ("Guess(Action)", "Hint(Observation)"):
+        source = source.replace(f"{name}:\n", f"{name}:\n    loud: bool = False\n")
+    (tmp_path / "server.py").write_text(source)
+    script = Script("Five.", 'So {"number": 5}', 'I say {"text": "0", "loud": true}.')
+    with serving(ROOT / ".venv-openenv/bin/python", tmp_path / "server.py") as url:
+        (segment,) = play(script, env=f"openenv:{url}", max_turns=4).segments
+    unread, refused, hint = (message["content"] for message in segment.messages[2::2])
+    assert "JSON object" in unread and "text: Field required" in refused
+    assert json.loads(hint) == {"loud": False, "text": "Higher."}
+
+
 def test_reasoning_gym(trained):
     trained("reasoning_gym")
     gym = load("reasoning_gym/gym.py")

@@ -17,9 +17,10 @@ from dataflow.guarded import for_worker
 from rollout.engines import LISTENER
 from storage.errors import InputError
 from tests.rollout.endpoint.served import ASK, episodes_of, run
-from tests.rollout.scripted import PROMPT, SAMPLING, TINY, Script, build
+from tests.rollout.scripted import PROMPT, SAMPLING, TINY, TWO_TURNS, Script, build
 from tests.runs import until
 from training import load_config
+from training.project import stored_programs
 
 ASKS = """
 import json, os, subprocess, sys, time, urllib.request
@@ -102,6 +103,29 @@ def test_what_could_not_work_is_refused_at_the_start():
         episodes_of(lambda endpoint: 1, TINY, tools="my.py:agent")
     with pytest.raises(InputError, match="leave out agent"):
         load_config(None, "rollout.command=./agent", "rollout.agent=my.py:agent")
+
+
+def test_the_endpoint_listens_where_it_is_told_and_an_async_agent_has_its_environment():
+    source = (
+        TWO_TURNS
+        + f"""
+import asyncio, sys
+async def agent(env, endpoint):
+    assert endpoint.base_url.startswith("http://127.0.0.2:")
+    await env.reset(None)
+    await env.step(await asyncio.to_thread(sys.modules["{__name__}"].ask, endpoint))
+    return 1
+"""
+    )
+    (rollout,) = run(build(source, agent="my.py:agent", env="my.py:Env", endpoint_host="127.0.0.2"), Script("Yes."))
+    assert (rollout.error, rollout.reward) == (None, 1.25)
+
+
+def test_a_stored_runs_programs_are_named_before_they_evaluate():
+    for key, value in (("command", "./agent --fast"), ("tools", "mcp:python server.py")):
+        config = load_config(None, f"rollout.{key}={value}")
+        assert f"the command {value}" in stored_programs(config, {}, [], evaluates=True)
+        assert f"the command {value}" not in stored_programs(config, {}, [f"rollout.{key}={value}"], evaluates=True)
 
 
 def test_a_recipes_arguments_mean_the_files_beside_it(tmp_path):
