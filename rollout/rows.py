@@ -1,7 +1,6 @@
 """Episodes as rows of the trajectories table."""
 
 import json
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -11,7 +10,7 @@ from typing import Any
 from rollout.chat import reasoning
 from rollout.records import Prompt, Rollout, Sampling, Score, Segment
 from rollout.rewards.scorer import Sample
-from rollout.text import encodable
+from rollout.text import common_length, encodable
 from storage.groups import group_id
 
 
@@ -44,7 +43,7 @@ def sample_of(prompt: Prompt, segments: Sequence[Segment], reward: float | None)
 
 def _between(earlier: Segment, later: Segment) -> list[str]:
     """What the model was told after one segment's last reply and before the next one's first."""
-    shared = sum(takewhile(bool, map(operator.eq, earlier.messages, later.messages)))
+    shared = common_length(earlier.messages, later.messages)
     new = dropwhile(lambda message: message["role"] in ("system", "assistant"), later.messages[shared:])
     told = (message.get("content") for message in takewhile(lambda message: message["role"] != "assistant", new))
     return [text for text in told if isinstance(text, str)]

@@ -1,6 +1,9 @@
 """Text from models, tools and data sets, made fit for a tokenizer, a pipe and a Parquet file."""
 
+import operator
 import re
+from collections.abc import Iterable
+from itertools import takewhile
 from typing import Any
 
 ERROR_LENGTH = 4000
@@ -23,6 +26,11 @@ def clipped(text: str, length: int) -> str:
     if len(text) > length + len(_GAP):
         text = text[: length // 2] + _GAP + text[len(text) - (length - length // 2) :]
     return encodable(text)
+
+
+def common_length(one: Iterable[Any], other: Iterable[Any]) -> int:
+    """How many characters, tokens or messages the two begin with alike."""
+    return sum(takewhile(bool, map(operator.eq, one, other)))
 
 
 def clipped_values(value: Any, length: int, depth: int = _MAX_DEPTH) -> Any:

@@ -10,8 +10,7 @@ from contextlib import suppress
 from dataclasses import asdict
 from subprocess import PIPE
 from typing import Any
-
-from yarl import URL
+from urllib.parse import urlsplit
 
 from dataflow.guarded import programs_environment
 from rollout.agents.reaper import reaped
@@ -91,7 +90,7 @@ def _environment(endpoint: Endpoint) -> dict[str, str]:
     # Some clients prefer these older names, by which a user's shell may point them elsewhere.
     variables |= {name: variables[ours] for name, ours in _ALIASES.items() if name in variables}
     # A cluster's proxy cannot reach a worker's loopback.
-    direct = [variables.get("no_proxy") or variables.get("NO_PROXY"), URL(endpoint.base_url).host]
+    direct = [variables.get("no_proxy") or variables.get("NO_PROXY"), urlsplit(endpoint.base_url).hostname]
     return variables | dict.fromkeys(("no_proxy", "NO_PROXY"), "*" if "*" in direct else ",".join(filter(None, direct)))
 
 

@@ -1,9 +1,7 @@
 """A trajectory that a client drives, by sending its whole history again with each request."""
 
-import operator
 import re
 from collections.abc import Callable
-from itertools import takewhile
 
 from rollout.agents.tools import Tools
 from rollout.agents.trajectory import Episode, Trajectory, Turn
@@ -13,6 +11,7 @@ from rollout.endpoint.exchange import Answer, ApiError, Request, ToolCall, joine
 from rollout.endpoint.hearing import Heard
 from rollout.endpoint.spelling import Gist
 from rollout.records import Message, SegmentReason
+from rollout.text import common_length
 
 _SPACE = re.compile(r"\s*")
 
@@ -33,7 +32,7 @@ class Conversation(Trajectory):
 
     def shared_with(self, heard: Heard) -> int:
         """How many messages `heard` begins with that are this conversation's."""
-        count = sum(takewhile(bool, map(operator.eq, self.gists, heard.gists)))
+        count = common_length(self.gists, heard.gists)
         rethought = (
             n for n in self.replies if n < count and spelling.has_other_thought(self.spelt[n], heard.messages[n])
         )
@@ -99,7 +98,7 @@ class Conversation(Trajectory):
         if chat.dialect.marks and chat.dialect.marks.answer:
             content = content.replace(chat.dialect.marks.answer, "")
         # What the client began may have run into a call, and is then not all in the content.
-        content = content[sum(takewhile(bool, map(operator.eq, reader.split(given)[1], content))) :]
+        content = content[common_length(reader.split(given)[1], content) :]
         calls = calls if request.several_calls else calls[:1]
         return Answer(
             id=answer_id,

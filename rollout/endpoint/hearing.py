@@ -39,7 +39,7 @@ class Hearing:
 
     def note(self, request: Request, answer: Answer, history: list[Message]) -> None:
         """`history` ends with the answer."""
-        self._previous[answer.id] = _Previous(list(history), request.instructions)
+        self._previous[answer.id] = _Previous(history, request.instructions)
         self._items[answer.id] = {"role": "assistant", "content": answer.content}
         for call in answer.calls:
             self._items[call.id] = {"role": "assistant", "content": "", "tool_calls": [call.spelt()]}

@@ -1,14 +1,13 @@
 """What the builtin engine keeps of a trajectory between its turns."""
 
-import operator
 from collections.abc import Sequence
-from itertools import takewhile
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
 from rollout.records import CacheKey
+from rollout.text import common_length
 
 Past = list[Tensor]
 """The keys and values of a sequence's first tokens. For each layer: [key or value, head, position, width]."""
@@ -16,7 +15,7 @@ Past = list[Tensor]
 
 def shared_length(known: Sequence[int], tokens: Sequence[int]) -> int:
     """How many of `tokens` need not be computed. The last always must, since its logits are wanted."""
-    return min(len(tokens) - 1, sum(takewhile(bool, map(operator.eq, known, tokens))))
+    return min(len(tokens) - 1, common_length(known, tokens))
 
 
 class _Entry(NamedTuple):

@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
 
     try:
-        wanted = args.devices or ("cpu" if set(args.role) == {EPISODES} else args.devices)
+        wanted = "cpu" if set(args.role) == {EPISODES} else args.devices
         gpus = node.choose_gpus(wanted, devices.visible_gpus())
         specs = node.node_specs(tuple(dict.fromkeys(args.role)), gpus, args.gpus_per_process, args.processes)
         address = scheduler_address(args.address, args.timeout)
