@@ -6,7 +6,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from rollout.engines import Generator, NewWeights
+from rollout.engines import Generator, NewWeights, Scored
 from rollout.engines.config import EngineSetup
 from rollout.records import Completion, Sampling
 from rollout.weights.updates import Update, Written
@@ -46,6 +46,9 @@ class _Engine:
         chance, version, count = random.Random(sampling.seed), self._version, sampling.max_new_tokens
         await asyncio.sleep(self._worker.seconds(token_ids, chance))
         return Completion(chance.choices(range(2, 200), k=count), [-1.0] * count, [version] * count)
+
+    async def score(self, sequences: Sequence[Scored]) -> list[list[float]]:
+        return [[0.0] * len(one.positions) for one in sequences]
 
     async def capacity(self, length: int) -> int:
         return 10**6

@@ -8,7 +8,7 @@ from itertools import islice
 
 from dataflow.errors import ClusterError
 
-GENERATOR, TRAINER, EVALUATOR, EPISODES = "generator", "trainer", "evaluator", "episodes"
+GENERATOR, TRAINER, TEACHER, EVALUATOR, EPISODES = "generator", "trainer", "teacher", "evaluator", "episodes"
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,15 @@ class Role:
 ROLES = {
     GENERATOR: Role("generator", has_engine=True),
     TRAINER: Role("trainer rank", has_engine=False),
+    TEACHER: Role("teacher", has_engine=True),
     EVALUATOR: Role("evaluator", has_engine=True),
     EPISODES: Role("episode worker", has_engine=False, has_device=False),
 }
 MAIN_ROLES = (GENERATOR, TRAINER)
-"""These two may take turns on a worker. Any other is a side role: it gets workers of its own, and they get the rest."""
+"""These two may take turns on a worker. Any other is a side role: it gets workers of its own, and they get the rest.
+
+A teacher that is wanted and gets none is a guest on the generators' workers, and takes turns with them.
+"""
 
 
 @dataclass(frozen=True)
@@ -85,12 +89,16 @@ class Needs:
     gpus_per_engine: int = 1
     overlap: bool | None = None
     """Whether generating and training must run at the same time. None means wherever they have their own devices."""
+    gpus_per_teacher: int | None = None
+    """If not as many as for a generator."""
 
     def count(self, role: str) -> int | None:
         return self.counts.get(role, 0)
 
     def width(self, role: str) -> int:
         """How many GPUs a worker of `role` takes."""
+        if role == TEACHER and self.gpus_per_teacher:
+            return self.gpus_per_teacher
         return self.gpus_per_engine if ROLES[role].has_engine else int(ROLES[role].has_device)
 
     def __str__(self) -> str:
@@ -113,13 +121,19 @@ class Layout:
     """Whether generating and training run at the same time."""
 
     def takes_turns(self, role: str) -> bool:
-        """Whether `role` has a worker that is also a trainer rank."""
-        return not set(self.roles[role]).isdisjoint(self.roles[TRAINER])
+        """Whether `role` has a worker on which another role works too."""
+        return any(not set(self.roles[role]).isdisjoint(self.roles[other]) for other in self.roles if other != role)
 
     @property
     def shared(self) -> bool:
         """Whether a generator and a trainer rank live on one worker."""
-        return self.takes_turns(GENERATOR)
+        return not set(self.roles[GENERATOR]).isdisjoint(self.roles[TRAINER])
+
+    def may_share_with(self, role: str) -> set[str]:
+        """The other roles that a new worker of `role` may have."""
+        main = set(MAIN_ROLES) if self.shared else {GENERATOR}
+        together = main | {TEACHER} if self.takes_turns(TEACHER) else main
+        return together - {role} if role in together else set()
 
     def threads(self, role: str, worker: Worker) -> int:
         """The cores of the worker's machine, divided among those that work there at the same time, up to its limit."""
@@ -185,7 +199,7 @@ def local_specs(needs: Needs, gpus: Sequence[str]) -> list[Spec]:
         if shared > may_share:
             raise ClusterError(f"asked for {needs}, and found {len(gpus)} GPU(s): {', '.join(gpus)}")
     else:
-        counts = _divide(replace(needs, gpus_per_engine=1), 1)
+        counts = _divide(replace(needs, gpus_per_engine=1, gpus_per_teacher=None), 1)
         shared = int(counts[GENERATOR] == counts[TRAINER] == 1 and not needs.overlap)
     workers: dict[tuple[str, ...], int] = {MAIN_ROLES: shared}
     workers |= {(role,): counts[role] - shared for role in (TRAINER, GENERATOR)}
@@ -258,9 +272,11 @@ def assign_roles(needs: Needs, found: Sequence[Worker]) -> Layout:
         kinds = Counter(f"{len(w.gpus) or 'no'} GPU, {' or '.join(w.roles) or 'any role'}" for w in found)
         listed = "; ".join(f"{count} with {kind}" for kind, count in kinds.items())
         raise ClusterError(f"asked for {needs}, and found {len(found)} free worker(s){listed and ': '}{listed}")
+    if has_guest := TEACHER in needs.counts and not roles[TEACHER]:
+        roles[TEACHER] = list(roles[GENERATOR])
     layout = Layout({role: roles[role] for role in ROLES})
     devices = {worker.gpu_ids or worker.host for role in MAIN_ROLES for worker in roles[role]}
-    apart = len(devices) > 1 and not layout.shared
+    apart = len(devices) > 1 and not layout.shared and not has_guest
     return replace(layout, overlap=apart if needs.overlap is None else needs.overlap)
 
 

@@ -20,7 +20,7 @@ from rollout.rows import PlayedEpisode, sample_of, to_rows
 from rollout.seeds import seed_globals
 from storage import tables
 from storage.dumps import recorder
-from storage.events import Missing, Part
+from storage.events import Missing, Part, Pins
 from storage.folder import Folder
 from storage.groups import Group, summarise
 
@@ -46,6 +46,10 @@ class WorkerSetup:
     """Where `storage.dump` writes."""
     verbose_dumps: bool = False
     longest: int | None = None
+
+    def for_teacher(self, pins: Pins, tensor_parallel: int) -> "WorkerSetup":
+        engine = self.engine.model_copy(update={"tensor_parallel": tensor_parallel})
+        return replace(self.for_lending(), model=pins.model, revision=pins.revision, engine=engine)
 
     def for_lending(self) -> "WorkerSetup":
         """For a generator whose episodes are played elsewhere. It needs none of the user's code and libraries."""

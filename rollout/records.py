@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -29,6 +30,15 @@ class Prompt:
     """Whether the source gave a string, not messages."""
     tools: list[Schema] = field(default_factory=list)
     """The schemas of the row's own tools, which the model is shown."""
+
+
+@dataclass(frozen=True)
+class Demonstration:
+    """A conversation to imitate."""
+
+    prompt: Prompt
+    replies: list[Message]
+    """All that follows the prompt. Of these, the assistant's messages are in the loss, unless their weight is 0."""
 
 
 class CacheKey:
@@ -76,6 +86,8 @@ class Segment:
     finish_reason: FinishReason
     reason: SegmentReason | None = None
     """None if it was sampled elsewhere."""
+    tools: Sequence[Schema] = ()
+    """The schemas that the model was shown."""
 
     @property
     def loss_mask(self) -> list[bool]:

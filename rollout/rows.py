@@ -64,11 +64,7 @@ def to_rows(
         "group_id": group,
         "episode_id": f"{group}-{episode.sample}",
         "sample": episode.sample,
-        "prompt_id": prompt.id,
-        "dataset": prompt.dataset,
-        "answer": _answer(prompt.answer),
-        "row": _json(prompt.row),
-        "task": _json({"messages": prompt.messages, "answer": prompt.answer, "is_text": prompt.is_text}),
+        **prompt_columns(prompt),
         "error": episode.rollout.error or episode.score.error,
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
@@ -78,29 +74,40 @@ def to_rows(
         "generate_seconds": episode.generate_seconds,
         "score_seconds": episode.score_seconds,
     }
-    rows = []
-    for number, segment in enumerate(episode.rollout.segments):
-        mask = segment.loss_mask
-        versions = [version for version in segment.versions if version >= 0]
-        own = {
-            "trajectory_id": f"{shared['episode_id']}-{number}",
-            "segment": number,
-            "segment_reason": segment.reason,
-            "prompt": segment.prompt,
-            "completion": segment.completion,
-            "messages": _json(segment.messages),
-            "finish_reason": segment.finish_reason,
-            "min_version": min(versions, default=None),
-            "max_version": max(versions, default=None),
-            "prompt_tokens": mask.index(True) if versions else len(mask),
-            "completion_tokens": len(versions),
-            "token_ids": segment.token_ids,
-            "loss_mask": mask,
-            "logprobs": segment.logprobs,
-            "versions": segment.versions,
-        }
-        rows.append(shared | own)
-    return rows
+    return [shared | segment_columns(shared["episode_id"], n, one) for n, one in enumerate(episode.rollout.segments)]
+
+
+def prompt_columns(prompt: Prompt) -> dict[str, Any]:
+    task = {"messages": prompt.messages, "answer": prompt.answer, "is_text": prompt.is_text}
+    return {
+        "prompt_id": prompt.id,
+        "dataset": prompt.dataset,
+        "answer": _answer(prompt.answer),
+        "row": _json(prompt.row),
+        "task": _json(task),
+    }
+
+
+def segment_columns(episode_id: str, number: int, segment: Segment) -> dict[str, Any]:
+    mask, versions = segment.loss_mask, [version for version in segment.versions if version >= 0]
+    return {
+        "trajectory_id": f"{episode_id}-{number}",
+        "segment": number,
+        "segment_reason": segment.reason,
+        "prompt": segment.prompt,
+        "completion": segment.completion,
+        "messages": _json(segment.messages),
+        "tools": _json(segment.tools) if segment.tools else None,
+        "finish_reason": segment.finish_reason,
+        "min_version": min(versions, default=None),
+        "max_version": max(versions, default=None),
+        "prompt_tokens": mask.index(True) if versions else len(mask),
+        "completion_tokens": len(versions),
+        "token_ids": segment.token_ids,
+        "loss_mask": mask,
+        "logprobs": segment.logprobs,
+        "versions": segment.versions,
+    }
 
 
 def _answer(answer: Any) -> str | None:

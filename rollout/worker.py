@@ -1,18 +1,16 @@
 """A generator's worker: an engine, and the episodes that are played on it."""
 
 import asyncio
-import importlib.util
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from rollout.chat.template import Chat
-from rollout.engines import LOADING, Generator, probe
+from rollout.engines import LOADING, Generator, build_engine, probe
 from rollout.engines.config import EngineSetup
 from rollout.model.source import starting_folder
 from rollout.player import Batch, Player, WorkerSetup, WrittenBatch
 from rollout.weights.receiver import Receiver
 from rollout.weights.updates import Update
-from storage.errors import InputError
 from storage.folder import Folder
 
 T = TypeVar("T")
@@ -38,18 +36,7 @@ class RolloutWorker(Player):
         self._load_episodes(chat)
 
     def build_engine(self, setup: EngineSetup) -> Generator:
-        name, installed = setup.config.engine, importlib.util.find_spec("vllm") is not None
-        if name == "vllm" and not installed:
-            raise InputError("rollout.engine=vllm, and vLLM is not installed on this worker: install rollbook[vllm]")
-        if name == "vllm" or (name == "auto" and installed and setup.gpus):
-            from rollout.engines.vllm import VllmEngine
-
-            return VllmEngine(setup)
-        if setup.config.tensor_parallel > 1:
-            raise InputError("rollout.tensor_parallel needs the vllm engine: install rollbook[vllm]")
-        from rollout.engines.builtin import BuiltinEngine
-
-        return BuiltinEngine(setup)
+        return build_engine(setup)
 
     async def generate(self, batch: Batch, linger: float = 0) -> WrittenBatch | None:
         """Play every episode. If scoring then ends within `linger` seconds, this gives what `score` would have."""

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from storage.folder import File
 
-FORMAT = 1
+FORMAT = 2
 IMPORTS = "<imports>"
 """In stored code, the entry that says how the files import each other. Files that stand alone need none."""
 
@@ -18,6 +18,16 @@ class Stored(BaseModel):
     """The base of all that is written as JSON. It never changes once it is made."""
 
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
+
+
+class Parent(Stored):
+    """The run that a model comes from."""
+
+    run: str
+    run_id: str
+    step: int
+    named: str = ""
+    """As the config named it, such as /runs/sft@best. On a resume that name still means this step."""
 
 
 class Pins(Stored):
@@ -30,6 +40,7 @@ class Pins(Stored):
     tokenizer: str
     data: str | None = None
     """None if the run draws no prompts."""
+    parent: Parent | None = None
 
 
 class Origin(Stored):
@@ -41,6 +52,9 @@ class Origin(Stored):
     packages: dict[str, str] = {}
     prompts: str | None = None
     """The fingerprint of the training prompts. It differs from `Pins.data` once a change has been accepted."""
+    demonstrations: str | None = None
+    """The fingerprint of the demonstrations."""
+    teacher: Pins | None = None
     working_directory: str | None = None
     """What relative paths in the config start from."""
     git_commit: str | None = None
@@ -86,6 +100,8 @@ class Part(Stored):
     missing: list[Missing] = []
     replayed: bool = False
     """Whether these groups were copied from another run, to be replayed."""
+    step: int | None = None
+    """If these are demonstrations, the step that trains on them."""
 
 
 class Metric(NamedTuple):
@@ -147,9 +163,15 @@ class Planned(Entry):
     """Prompts that leave the active set with this step."""
     restored: list[str] = []
     """Prompts that return to it."""
+    shown: int = 0
+    """As `cursor`, in the stream of demonstrations."""
+    parts: list[Part] = []
+    """The step's demonstrations. They become rows of the run with its outcome, so a new plan brings its own."""
+    held_out: list[File] = []
+    """The rows whose loss is measured after the step."""
 
     def committed(self) -> Iterator[File]:
-        return iter((self.plan, self.ledger))
+        return iter((self.plan, self.ledger, *(part.file for part in self.parts), *self.held_out))
 
 
 class Execution(Stored):

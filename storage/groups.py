@@ -27,6 +27,8 @@ class Row:
     completion_tokens: int | None
     score_seconds: float | None
     segment_reason: str | None = None
+    prompt_tokens: int | None = None
+    teacher_kl: float | None = None
 
 
 @dataclass(slots=True)

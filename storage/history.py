@@ -1,6 +1,7 @@
 """A run's two logs, folded into what they have committed."""
 
 import json
+import math
 import shlex
 from array import array
 from collections.abc import Iterable, Iterator
@@ -101,6 +102,8 @@ class History:
         """The last step with an outcome."""
         self.cursor = 0
         """The position in the prompt stream up to which those steps have given every group its fate."""
+        self.shown = 0
+        """The same, in the stream of demonstrations."""
         self.starts: list[events.Started] = []
         self.saved: dict[Literal["checkpoint", "model"], dict[int, events.Saved]] = {"checkpoint": {}, "model": {}}
         self.evaluations = Evaluations(folder)
@@ -117,6 +120,7 @@ class History:
         """Committed files that a repair has given up."""
         self._signers = {signatures.NO_DRIVER}
         self._retired: dict[str, None] = {}
+        self._held_out_losses: dict[int, float] = {}
 
         # These grow with the steps. A writer's history has only their recent entries: see `compact`.
         self.parts: list[events.Part] = []
@@ -166,7 +170,11 @@ class History:
                 self.outcomes[event.step] = event
                 self.step, self.failed_since_step = event.step, False
                 if planned := self.plans.get(event.step):
-                    self.cursor = planned.cursor
+                    self.cursor, self.shown = planned.cursor, planned.shown
+                    self.parts += planned.parts
+                    for dataset, name, value in event.metrics if planned.held_out else ():
+                        if (dataset, name) == (None, "held_out_loss") and math.isfinite(value):
+                            self._held_out_losses[event.step] = value
                     for prompt_id in planned.restored:
                         self._retired.pop(prompt_id, None)
                     self._retired |= dict.fromkeys(planned.retired)
@@ -214,6 +222,13 @@ class History:
     def retired(self) -> list[str]:
         """The prompts outside the active set, longest retired first."""
         return list(self._retired)
+
+    def best(self) -> int | None:
+        """The step with the best evaluation. With none, that of the saved model with the lowest held-out loss."""
+        if (step := self.evaluations.best()) is not None:
+            return step
+        losses = {step: loss for step, loss in self._held_out_losses.items() if step in self.saved["model"]}
+        return min(losses, key=lambda step: (losses[step], -step), default=None)
 
     def newest(self, what: Literal["checkpoint", "model"]) -> events.Saved | None:
         return self.saved[what].get(max(self.saved[what], default=0))

@@ -26,13 +26,15 @@ class Verdict:
     """Whether the step took another group instead."""
     too_long: set[int] = field(default_factory=set)
     """The numbers of the rows that the trainer's memory cannot hold."""
+    is_demonstration: bool = False
 
     def in_plan(self, row: Row) -> bool:
         wanted = (self.chosen is None or row.index in self.chosen) and row.index not in self.too_long
         return wanted and not self.replaced and row.episode_id in self.advantages and row.completion_tokens != 0
 
     def fate_of(self, row: Row) -> str:
-        if self.fate != "replayed" and (row.reward is None or not row.completion_tokens):
+        has_lesson = row.reward is not None or row.episode_id in self.advantages
+        if self.fate != "replayed" and not (has_lesson and row.completion_tokens):
             return "failed"
         if row.index in self.too_long:
             return "too_long"

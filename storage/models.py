@@ -3,10 +3,13 @@
 import hashlib
 import json
 import os
+import tempfile
 from contextlib import nullcontext
+from fnmatch import fnmatch
 from pathlib import Path
 
 from storage.errors import InputError
+from storage.folder import Folder
 
 ADAPTER, ADAPTER_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 """A LoRA adapter, in peft's layout."""
@@ -17,8 +20,11 @@ _WANTED = ["model*.safetensors", ADAPTER, *_COMPANIONS]
 
 
 def model_folder(name: str, revision: str | None = None, weights: bool = True) -> Path:
-    """The local folder of a model, which is downloaded if `name` is a hub id. Without `weights`, it need have none."""
-    folder = Path(name).expanduser()
+    """The local folder of a model, which is downloaded if `name` is a hub id or a URL.
+
+    Without `weights`, it need have none.
+    """
+    folder = _fetch(name, weights) if "://" in name else Path(name).expanduser()
     if not folder.is_dir():
         if name.startswith((".", "/", "~")) or name.count("/") > 1:
             raise InputError(f"model.name: there is no folder {name}")
@@ -66,6 +72,27 @@ def weights_fingerprint(folder: Path) -> str:
             for start in range(0, size, max(1024, size // 1024)):
                 digest.update(os.pread(stream.fileno(), 1024, start))
     return digest.hexdigest()[:32]
+
+
+def _fetch(url: str, weights: bool) -> Path:
+    """A copy of a bucket's folder, which each machine makes once."""
+    from huggingface_hub import cached_assets_path
+    from huggingface_hub.utils import WeakFileLock
+
+    source = Folder(url)
+    names = [name for name in source.names() if any(fnmatch(name, p) for p in (_WANTED if weights else _COMPANIONS))]
+    if not names:
+        raise InputError(f"model.name: there is no model at {source.url}")
+    key = json.dumps([source.url, {name: source.stamp(name) for name in sorted(names)}])
+    copy = cached_assets_path("rollbook", "fetched", "models") / hashlib.sha256(key.encode()).hexdigest()[:32]
+    with WeakFileLock(copy.with_suffix(".lock")):
+        if not copy.exists():
+            with tempfile.TemporaryDirectory(dir=copy.parent) as scratch:
+                (out := Path(scratch, "model")).mkdir()
+                for name in names:
+                    source.download(name, out / name)
+                out.rename(copy)
+    return copy
 
 
 def _download(name: str, revision: str | None, weights: bool) -> Path:

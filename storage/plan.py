@@ -50,6 +50,9 @@ class Plan(Stored):
     updates: list[Update]
     metrics: list[Metric] = []
     """What is known about the step before it is trained."""
+    longest_prompt: int = 0
+    held_out: dict[str, "Plan"] = {}
+    """By data set, the rows whose loss is measured once the step is taken."""
 
     @property
     def rows(self) -> list[PlannedRow]:

@@ -16,7 +16,7 @@ _FILES_AT_ONCE = 64
 
 def attempts(folder: Folder, parts: Iterable[Part]) -> pd.DataFrame:
     """One row for each group, in the order in which they were drawn."""
-    files = [part.file for part in parts if not part.replayed]
+    files = [part.file for part in parts if not part.replayed and part.step is None]
     frames = [_by_group(tables.TRAJECTORIES.empty_table().select(_COLUMNS))]
     with ThreadPoolExecutor(4) as pool:
         for start in range(0, len(files), _FILES_AT_ONCE):

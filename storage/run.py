@@ -12,6 +12,7 @@ from storage.errors import DamageError, InputError, nearest
 from storage.events import Evaluation, Trained
 from storage.folder import File, Folder
 from storage.history import History
+from storage.lineage import model_of
 from storage.models import model_folder
 
 if TYPE_CHECKING:
@@ -84,7 +85,9 @@ class Run:
         evaluated = [part for _, result in sorted(history.evaluations.done.items()) for part in result.parts]
         return self._frame([part.file for part in history.parts + evaluated], TRAJECTORIES, query)
 
-    def trajectory(self, trajectory_id: str, colour: Literal["logprob", "gap", "version"] = "logprob") -> Conversation:
+    def trajectory(
+        self, trajectory_id: str, colour: Literal["logprob", "gap", "version", "teacher"] = "logprob"
+    ) -> Conversation:
         """One trajectory, which a notebook displays as a conversation with its sampled tokens coloured."""
         from storage.views.tokens import conversation
 
@@ -126,18 +129,8 @@ class Run:
     def model_path(self, step: int | Literal["best"] | None = None) -> str:
         """The Hugging Face folder of the newest model, of `step`, or of the "best" evaluated step."""
         history = self._now()
-        models, pins = history.saved["model"], history.record.pins
-        if step == "best":
-            step = history.evaluations.best()
-            if step is None:
-                raise InputError(f"{self.path} has no evaluation, so it has no best model")
-        if step == 0 and pins:
-            return str(model_folder(pins.model, pins.revision))
-        if not models:
-            raise InputError(f"{self.path} has no model yet: one is written at the last step, and every eval.every")
-        if step is not None and step not in models:
-            raise InputError(f"{self.path} has no model of step {step}; it has {', '.join(map(str, sorted(models)))}")
-        return f"{self.path}/{models[max(models) if step is None else step].path}"
+        (number, model), pins = model_of(history, step), history.record.pins
+        return model if number or not pins else str(model_folder(model, pins.revision))
 
     def verify(self) -> list[str]:
         """Read every committed file, and say what is wrong with each that is damaged, and with the log."""

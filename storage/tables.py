@@ -53,6 +53,9 @@ TRAJECTORIES = pa.schema(
         "logprobs": pa.list_(pa.float32()),
         "versions": pa.list_(pa.int32()),
         "segment_reason": pa.string(),
+        "tools": pa.string(),
+        "teacher_logprobs": pa.list_(pa.float32()),
+        "teacher_kl": pa.float64(),
     }
 )
 LEDGER = pa.schema(
@@ -72,7 +75,9 @@ PARTITION = 100
 ROW_GROUP = 64
 # Up to this size, one read and a checksum of the whole file cost less than seeking within it.
 SMALL_FILE = 1 << 17
-_SPLIT_BYTES = {f"{name}.list.element": "BYTE_STREAM_SPLIT" for name in ("token_ids", "logprobs", "versions")}
+_SPLIT_BYTES = {
+    f"{name}.list.element": "BYTE_STREAM_SPLIT" for name in ("token_ids", "logprobs", "versions", "teacher_logprobs")
+}
 
 
 def new_path(table: str, number: int, suffix: str = "parquet") -> str:

@@ -74,7 +74,7 @@ class Checkpointer:
         history = self._writer.history
         # Another process may be the evaluator.
         history.evaluations.refresh()
-        best = history.evaluations.best()
+        best = history.best()
         for what, saved in history.saved.items():
             for step in sorted(step for step in saved if step)[: -self._config.checkpoint.keep]:
                 awaited = saved[step].evaluate and not history.evaluations.finished(step)

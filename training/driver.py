@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from distributed import Client
 
-from dataflow.placement import EVALUATOR, GENERATOR, TRAINER, Layout
+from dataflow.placement import EVALUATOR, GENERATOR, TEACHER, TRAINER, Layout
 from storage.dumps import recorder
 from storage.events import Record
 from storage.folder import Folder
@@ -19,13 +19,15 @@ from training.evaluation.evaluator import Evaluator, pending
 from training.inputs import Inputs
 from training.loop import Loop
 from training.monitoring.trackers import Trackers
-from training.planning.planner import Planner, PlanSource
-from training.preflight import read_inputs
+from training.planning.imitation import with_steps
+from training.planning.planner import Planner, PlanSource, Workers
+from training.preflight import read_inputs, with_teacher
 from training.resuming import changes, check_resume
 from training.session import Session, background
 from training.workers.cluster import RunCluster, open_run_cluster
 from training.workers.failures import FailurePolicy
 from training.workers.roles import RolePools
+from training.workers.teacher import Teacher
 from training.workers.trainer import Trainer
 from training.workers.weight_sync import WeightSync
 
@@ -44,12 +46,14 @@ def prepare(
     """
     folder = Folder(config.run.dir or new_directory("run"))
     before = check_target(folder)
-    pins, draws = before.pins if before else None, config.fresh_per_step > 0
-    inputs = read_inputs(on_client(config, client), pins, draws=draws, weights=weights)
+    inputs = read_inputs(on_client(config, client), before.pins if before else None, weights=weights)
     history = (history or History(folder)) if before else None
+    inputs = with_teacher(
+        replace(inputs, config=with_steps(inputs.config, inputs.demonstrations, history)), history, weights
+    )
     if history:
         check_resume(inputs, history)
-    session, planner = Session(folder, config.run.steps, history), Planner(inputs, folder, history)
+    session, planner = Session(folder, inputs.config.run.steps, history), Planner(inputs, folder, history)
     return Driver(inputs, session, planner, identity=before or Record(), client=client, classes=classes)
 
 
@@ -109,7 +113,8 @@ class Driver:
 
     def _say_it_is_finished(self, history: History) -> None:
         progress, config, old = self.session.progress, self.inputs.config, history.origin
-        progress.note(f"This run has finished {history.step} steps. Raise run.steps to extend it.")
+        length = "train.epochs" if config.fine_tunes and config.train.epochs else "run.steps"
+        progress.note(f"This run has finished {history.step} steps. Raise {length} to extend it.")
         if config.rollout.max_staleness is None:
             config = config.replace("rollout", max_staleness=old.config["rollout"]["max_staleness"])
         for change in changes(old, replace(self.inputs, config=config).record(self._identity), history):
@@ -120,6 +125,8 @@ class Driver:
         policy = FailurePolicy(config.cluster.max_restarts)
         pools = RolePools(cluster, self.inputs.worker_setup(self.session.folder), self._classes)
         pools.add(GENERATOR, policy=policy, grows=self._samples and config.rollout.workers is None)
+        if teacher := self.inputs.teacher:
+            pools.add_teacher(teacher, config.teacher.tensor_parallel or config.rollout.tensor_parallel, policy)
         # These count their own failures, so that a failing evaluator cannot end the training.
         pools.add(EVALUATOR, at_most=config.eval.max_concurrent)
         history = self.session.history
@@ -148,7 +155,7 @@ class Driver:
 
     async def _say_what_the_cache_holds(self, pools: RolePools) -> None:
         length = self.inputs.longest_row
-        for pool in pools[GENERATOR]:
+        for pool in [] if self.inputs.config.fine_tunes else pools[GENERATOR]:
             if (count := await pool.capacity(length)) is not None:
                 sequences = f"{count:,} sequence{'s' * (count != 1)} of {length:,} tokens, the longest allowed"
                 advice = "" if count else " Raise rollout.memory_share, or lower rollout.max_new_tokens."
@@ -160,7 +167,8 @@ class Driver:
         inputs, progress = self.inputs, self.session.progress
         # An offline run has generators only to evaluate, if at all.
         generators = pools[GENERATOR][0] if self._samples else None
-        await self._plans.start(inputs, writer, cluster, generators, tasks)
+        teacher = Teacher(pools[TEACHER][0], generators) if generators and pools[TEACHER] else None
+        await self._plans.start(inputs, writer, Workers(cluster, trainer, generators, teacher), tasks)
         evaluating = pools[EVALUATOR] or pools[GENERATOR]
         return Loop(
             steps=inputs.config.run.steps,

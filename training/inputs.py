@@ -1,17 +1,23 @@
 """What a run is given, once `training.preflight` has read and checked it."""
 
-from dataclasses import dataclass
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from rollout.agents.episodes import Episodes
 from rollout.chat.template import Chat
 from rollout.code import Code
+from rollout.data.demonstrations import Demonstrations
 from rollout.data.prompts import Prompts
+from rollout.imitation import Rendering
 from rollout.player import WorkerSetup
+from rollout.records import Demonstration
 from storage.dumps.recorder import IN_RUN
 from storage.errors import InputError
 from storage.events import Pins, Record
 from storage.folder import Folder
 from training.config.keys import Config
+from training.demonstrations import DemonstrationSurvey
 from training.provenance import origin
 
 
@@ -30,6 +36,25 @@ class Inputs:
     eval_sets: dict[str, Prompts]
     evaluates: bool
     """Whether there is anything to evaluate with: held-out prompts, or a command."""
+    demonstrations: Demonstrations | None = None
+    held_out: dict[str, tuple[Demonstrations, Sequence[int]]] = field(default_factory=dict)
+    """By data set, the conversations that only give a loss."""
+    surveys: dict[str, DemonstrationSurvey] = field(default_factory=dict)
+    """By the key that names the conversations."""
+    teacher: Pins | None = None
+    warnings: Sequence[str] = ()
+
+    def demonstration(self, source: Demonstrations, index: int) -> Demonstration:
+        """With the tools that an episode would be shown."""
+        found = source[index]
+        return replace(found, prompt=replace(found.prompt, tools=self.episodes.schemas(found.prompt)))
+
+    def rendering(self, driver: str) -> Rendering:
+        data, pins = self.config.data, self.pins
+        arguments = json.dumps(data.chat_template_args, default=str)
+        return Rendering(
+            driver, pins.model, pins.revision, self.chat_template, arguments, data.max_demonstration_tokens
+        )
 
     @property
     def prompt_sets(self) -> dict[str, Prompts]:
@@ -53,7 +78,18 @@ class Inputs:
         """What to tell the user about the prompts and the chat template."""
         sets = self.prompt_sets.values()
         about_rows = [note for prompts in sets for note in prompts.notes]
-        return about_rows + self.episodes.notes(rows_have_tools=any(prompts.has_tools for prompts in sets))
+        about_rows += [note for key, found in self.surveys.items() for note in found.notes(key)]
+        has_tools = any(one.has_tools for one in sets) or any(one.has_tools for one in self.surveys.values())
+        return [*self.warnings, *self._about_demonstrations(), *about_rows, *self.episodes.notes(has_tools)]
+
+    def _about_demonstrations(self) -> list[str]:
+        if not (found := self.demonstrations):
+            return []
+        config = self.config
+        epochs = f" for {config.train.epochs} epoch(s)" if config.train.epochs else ""
+        what = "Fine-tuning on" if config.fine_tunes else "Beside its rollouts, each step imitates some of"
+        held = f" Another {len(found.held_out):,} give the held-out loss." if found.held_out else ""
+        return [f"{what} {found.epoch_size:,} conversations{epochs}.{held}"]
 
     def worker_setup(self, folder: Folder) -> WorkerSetup:
         """What the generators of the run in `folder` are built from."""
@@ -82,4 +118,6 @@ class Inputs:
         """`identity`, a run's id and provenance, with this driver's settings and software."""
         found = origin(self.config.model_dump(mode="json"), self.code)
         prompts = self.prompts.fingerprint if self.prompts else None
-        return identity.model_copy(update=dict(found) | {"pins": self.pins, "prompts": prompts})
+        shown = self.demonstrations.fingerprint if self.demonstrations else None
+        own = {"pins": self.pins, "prompts": prompts, "demonstrations": shown, "teacher": self.teacher}
+        return identity.model_copy(update=dict(found) | own)

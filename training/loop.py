@@ -19,7 +19,7 @@ from storage.plan import Plan
 from storage.writer import Writer
 from training.checkpoints import Checkpointer
 from training.evaluation.evaluator import Evaluator, pending
-from training.metrics import step_metrics
+from training.metrics import held_out_metrics, step_metrics
 from training.monitoring.progress import SAMPLE_ROWS, Progress, StepDone
 from training.planning.planner import PlanSource
 from training.workers.memory import RowsTooLongError
@@ -116,9 +116,9 @@ class Loop:
                 await self.checkpointer.finish_export()
                 await self.checkpointer.checkpoint(step - 1, wait=True)
                 await self.trainer.lay_out_as(required)
-            result, execution = await self.trainer.train(planned, required)
+            result, execution = await self.trainer.train(planned, plan.longest_prompt, required)
             if await self.checkpointer.finish_export():
-                result, execution = await self.trainer.train(planned, required)
+                result, execution = await self.trainer.train(planned, plan.longest_prompt, required)
         if not result.finite:
             skipped = result.applied.count(False)
             self.trainer.record_incident(f"the gradient was not finite, so {skipped} update(s) were skipped")
@@ -126,7 +126,7 @@ class Loop:
         changed = any(result.applied)
         measured = self.progress.lap() | result.metrics | (self.weight_sync.metrics() if self.weight_sync else {})
         idle_seconds = self.weight_sync.generators.idle_seconds() if self.weight_sync else None
-        metrics = step_metrics(plan.metrics, measured, changed, idle_seconds)
+        metrics = step_metrics(plan.metrics, measured, changed, idle_seconds) + held_out_metrics(plan, result.held_out)
         files = [*result.files, tables.write_metrics(self.writer.folder, "metrics", step, metrics)]
         self.writer.commit(
             Trained(step=step, applied=result.applied, execution=execution, metrics=metrics, files=files)

@@ -13,6 +13,7 @@ from typing import Any
 from storage.events import Metric
 from storage.groups import Group
 from storage.ledger import Verdict
+from storage.plan import Plan
 from training.algorithms.advantages import centred, has_signal
 
 _FROM_SUMMARY = ("reward_mean", "reward_std", "pass_rate", "length_mean", "length_max", "truncated_fraction")
@@ -56,6 +57,7 @@ def episode_metrics(groups: Sequence[Group]) -> dict[str, float]:
 
 def plan_metrics(step: int, verdicts: Sequence[Verdict], extra: Mapping[str, float]) -> list[Metric]:
     """What is known about a step before it is trained. `extra` holds what the verdicts do not tell."""
+    verdicts = [verdict for verdict in verdicts if not verdict.is_demonstration]
     fresh = [verdict for verdict in verdicts if verdict.fate != "replayed"]
     # An offline step has only its replayed groups to describe.
     groups = [verdict.group for verdict in fresh or verdicts]
@@ -95,6 +97,13 @@ def step_metrics(
     if idle_seconds is not None:
         numbers["generators_idle_seconds"] = min(idle_seconds, measured["seconds"])
     return [*planned, *as_metrics(numbers)]
+
+
+def held_out_metrics(plan: Plan, totals: Mapping[str, float]) -> list[Metric]:
+    """The mean loss of a held-out token, in all and for each data set, from the `totals` of their losses."""
+    tokens = {name: sum(row.tokens for row in own.rows) for name, own in plan.held_out.items()}
+    overall = [Metric(None, "held_out_loss", sum(totals.values()) / sum(tokens.values()))] if totals else []
+    return overall + [Metric(name, "held_out_loss", total / tokens[name]) for name, total in totals.items()]
 
 
 def evaluation_metrics(groups: Sequence[Group], samples: int) -> dict[str, float]:

@@ -31,6 +31,17 @@ def check_resume(inputs: Inputs, history: History) -> None:
             f"{url} cannot be resumed: data.train holds other prompts than it was trained on. "
             "To go on with the new ones, add data.accept_changes=true"
         )
+    shown = next((start.demonstrations for start in reversed(history.starts) if start.demonstrations), None)
+    if (
+        shown
+        and inputs.demonstrations
+        and inputs.demonstrations.fingerprint != shown
+        and not config.data.accept_changes
+    ):
+        raise InputError(
+            f"{url} cannot be resumed: data.demonstrations holds other conversations than it was trained on, or "
+            "others are held out. To go on with the new ones, add data.accept_changes=true"
+        )
 
 
 def changes(old: Origin, new: Origin, history: History) -> Iterator[str]:
@@ -42,6 +53,10 @@ def changes(old: Origin, new: Origin, history: History) -> Iterator[str]:
                 yield f"{section}.{key} was {was!r:.60} and is now {value!r:.60}."
     if new.prompts not in (None, _prompts(history, until=old)):
         yield "data.train holds other prompts."
+    if old.demonstrations and new.demonstrations not in (None, old.demonstrations):
+        yield "data.demonstrations holds other conversations."
+    if old.teacher and new.teacher and old.teacher.weights != new.teacher.weights:
+        yield f"The teacher was {old.teacher.model}, and {new.teacher.model} has other weights."
     yield from project.changes(old, new)
 
 

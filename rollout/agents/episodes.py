@@ -19,7 +19,7 @@ from rollout.chat.template import Chat
 from rollout.code import Code, user_traceback
 from rollout.engines import Sampler
 from rollout.limits import TimeLimit, TimeLimits
-from rollout.records import Prompt, Rollout, Sampling
+from rollout.records import Prompt, Rollout, Sampling, Schema
 from rollout.text import ERROR_LENGTH, clipped, clipped_values
 
 _SECONDS_TO_CLOSE = 60
@@ -50,7 +50,11 @@ class Episodes:
     def render(self, prompt: Prompt) -> str:
         """The prompt in the chat template, with the schemas of its tools."""
         rendered = is_kept_as_rendered(prompt.messages, self._rendered(prompt))
-        return self._chat.render(prompt.messages, self._tools.showing(prompt.tools).schemas, rendered=rendered)
+        return self._chat.render(prompt.messages, self.schemas(prompt), rendered=rendered)
+
+    def schemas(self, prompt: Prompt) -> list[Schema]:
+        """The tools that the model is shown with `prompt`: its row's, and then the run's."""
+        return self._tools.showing(prompt.tools).schemas
 
     def prompt_tokens(self, prompt: Prompt) -> int:
         """The length of the prompt as the model sees it, tool schemas included. Far past the context, a lower bound."""

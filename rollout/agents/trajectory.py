@@ -202,7 +202,7 @@ class Trajectory:
         earlier.logprobs += [0.0] * len(added) + sampled.logprobs
         earlier.versions += [-1] * len(added) + sampled.versions
         earlier.completion += shown + written
-        earlier.messages, earlier.finish_reason = messages, sampled.finish_reason
+        earlier.messages, earlier.finish_reason, earlier.tools = messages, sampled.finish_reason, self._schemas
         return Turn(written, len(ids), len(sampled.token_ids))
 
     def _why_new(self, messages: list[Message]) -> SegmentReason:

@@ -1,34 +1,56 @@
 """Conversations that this model did not sample, as sequences to train on."""
 
+import math
 from collections.abc import Sequence
 
 from rollout.chat import reasoning
 from rollout.chat.template import Chat
-from rollout.records import Message, Schema, Segment
+from rollout.records import Demonstration, Message, Schema, Segment
 from storage.errors import InputError
 
 _CALL_ENDS = "</tool_call>"
 
 
-def segments(chat: Chat, messages: list[Message], first: int, tools: Sequence[Schema] | None = None) -> list[Segment]:
-    """`messages` as an episode would render them. Only the assistant's, from the index `first`, are in the loss."""
+class TooLongError(InputError):
+    """A conversation has more tokens than may be trained on."""
+
+
+def segments(chat: Chat, shown: Demonstration, limit: int | None = None) -> list[Segment]:
+    """`shown` as an episode would render it. Only the assistant's replies are in the loss, with the ends of its turns.
+
+    Nothing sampled those tokens, so their logprobs are NaN. No segment may have over `limit` tokens.
+    """
+    prompt = shown.prompt
+    messages, first, begun = [*prompt.messages, *shown.replies], len(prompt.messages), ""
+    if prompt.messages[-1]["role"] == shown.replies[0]["role"] == "assistant":
+        # As in an episode, a turn that the prompt has begun is one message.
+        first, begun = first - 1, prompt.messages[-1]["content"]
+        messages[first : first + 2] = [shown.replies[0] | {"content": begun + shown.replies[0]["content"]}]
+    rendered = chat.is_rendered(messages[0]["content"]) and first == 1
     found: list[Segment] = []
     spelt = ""
     for index in range(first, len(messages)):
-        if messages[index]["role"] != "assistant":
+        if messages[index]["role"] != "assistant" or messages[index].get("weight") == 0:
             continue
-        context, ids = _turn(chat, messages[: index + 1], tools)
-        end = chat.end_of_turn(messages[index + 1]["role"] if index + 1 < len(messages) else None)
+        context, ids = _turn(chat, messages[: index + 1], prompt.tools, begun * (index == first), rendered)
+        end = chat.end_of_turn(_following(messages, index))
         if not (found and context.startswith(spelt)):
-            found.append(Segment([], [], [], chat.shown(context), "", [], "stop"))
+            found.append(Segment([], [], [], chat.shown(context), "", [], "stop", "template" if found else "start"))
             spelt = ""
         added, segment = chat.tokenize(context[len(spelt) :], continues=bool(spelt)), found[-1]
         segment.token_ids += [*added, *ids, *end]
         segment.versions += [-1] * len(added) + [0] * len(ids + end)
-        segment.logprobs = [0.0] * len(segment.versions)
         segment.completion = (chat.shown(context) + chat.decode(ids))[len(segment.prompt) :]
         segment.messages, spelt = messages[: index + 1], context + chat.decode(ids + end)
+        segment.tools = prompt.tools
+        _finish(chat, segment, limit)
     return found
+
+
+def of_text(chat: Chat, prompt: str, completion: str, limit: int | None = None) -> Segment:
+    """A prompt that has met its template already, and what followed it up to any tool's result."""
+    _refuse_overflow(chat, prompt + completion)
+    return _finish(chat, chat.segment(prompt, before_results(completion)), limit)
 
 
 def before_results(text: str) -> str:
@@ -37,9 +59,34 @@ def before_results(text: str) -> str:
     return "".join(before.rpartition(_CALL_ENDS)[:2]) if result and _CALL_ENDS in before else text
 
 
-def _turn(chat: Chat, messages: list[Message], tools: Sequence[Schema] | None) -> tuple[str, list[int]]:
+def _finish(chat: Chat, segment: Segment, limit: int | None) -> Segment:
+    limit = min(limit or chat.context_length, chat.context_length)
+    if len(segment.token_ids) > limit:
+        raise TooLongError(f"it has over {limit:,} tokens")
+    segment.logprobs = [0.0 if version < 0 else math.nan for version in segment.versions]
+    return segment
+
+
+def _refuse_overflow(chat: Chat, text: str) -> None:
+    if chat.overflow(text):
+        raise TooLongError(f"it has over {chat.context_length:,} tokens")
+
+
+def _following(messages: list[Message], index: int) -> str | None:
+    """The role that speaks next. A call hands over to a tool, even if the conversation ends before its result."""
+    if messages[index].get("tool_calls") or messages[index].get("function_call"):
+        return "tool"
+    return messages[index + 1]["role"] if index + 1 < len(messages) else None
+
+
+def _turn(
+    chat: Chat, messages: list[Message], tools: Sequence[Schema], begun: str, rendered: bool
+) -> tuple[str, list[int]]:
     """The text from which the model would write the last message, and what it would sample before its stop token."""
-    context, whole = chat.render(messages[:-1], tools), chat.render(messages, tools, closed=True)
+    whole = chat.render(messages, tools, rendered=rendered, closed=True)
+    _refuse_overflow(chat, whole)
+    start = [{"role": "assistant", "content": begun}] * bool(begun)
+    context = chat.render([*messages[:-1], *start], tools, rendered=rendered)
     if not whole.startswith(context) and chat.dialect.marks:
         context = reasoning.before_thought(context, chat.dialect.marks)
     if not whole.startswith(context):

@@ -44,8 +44,15 @@ class DataConfig(Section):
 
     train: list[Source] = Field(default_factory=list)
     """The training prompts: one source or a list. A source is a path, or a table with a path."""
+    demonstrations: list[Source] = Field(default_factory=list)
+    """Conversations to imitate: one source or a list. With no data.train, the run is supervised fine-tuning."""
+    holdout: float | None = Field(None, ge=0, lt=1)
+    """The share of the demonstrations that only gives the held-out loss, up to 256 of them. By default 0.05, or 0 if
+    data.eval has conversations."""
+    max_demonstration_tokens: int = Field(8192, ge=2)
+    """Longer demonstrations and imported conversations are skipped and counted."""
     eval: dict[str, Source] = Field(default_factory=dict)
-    """Held-out prompts: one source, or a table of sources by name."""
+    """Held-out prompts, or conversations in a run with demonstrations: one source, or a table of sources by name."""
     prompt_column: str | None = None
     """The column with the prompt. By default prompt, question, problem or messages."""
     answer_column: str | None = None
@@ -57,7 +64,7 @@ class DataConfig(Section):
     shuffle: bool = True
     """Draw the prompts in a new order in each epoch."""
     accept_changes: bool = False
-    """Resume a run even though its training prompts have changed. The change is recorded."""
+    """Resume a run even though its training prompts or demonstrations have changed. The change is recorded."""
     max_prompt_tokens: int = Field(1024, ge=1)
     """Longer prompts are skipped and counted."""
     system_prompt: str | None = None
@@ -69,7 +76,7 @@ class DataConfig(Section):
     chat_template_args: dict[str, Any] = Field(default_factory=dict)
     """Variables for the chat template, such as enable_thinking."""
 
-    @field_validator("train", mode="before")
+    @field_validator("train", "demonstrations", mode="before")
     @classmethod
     def _as_list(cls, value: Any) -> Any:
         if value is None:

@@ -1,11 +1,14 @@
 """Generators: token ids in, sampled token ids out."""
 
+import importlib.util
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from rollout.engines.config import EngineSetup
 from rollout.records import Completion, Sampling
+from storage.errors import InputError
 
 LOADING = threading.RLock()
 """Held while a model loads. transformers patches torch meanwhile, and a generator and a trainer may share a process."""
@@ -17,6 +20,14 @@ update, and False again and again while it is being sampled. Until then it is ta
 
 NewWeights = Mapping[str, Any] | Sequence[str]
 """A model's tensors by their stored names. Or local files: its safetensors, or an adapter and its config."""
+
+
+class Scored(NamedTuple):
+    """Tokens of which some are to be given their logprobs."""
+
+    token_ids: list[int]
+    positions: list[int]
+    """Their indexes, which rise from at least 1 to the last."""
 
 
 class EngineDeadError(RuntimeError):
@@ -44,6 +55,9 @@ class Generator(Sampler, Protocol):
     async def capacity(self, length: int) -> int:
         """How many sequences of `length` tokens the cache holds."""
 
+    async def score(self, sequences: Sequence[Scored]) -> list[list[float]]:
+        """For each sequence, the logprobs at its positions, at temperature 1."""
+
     async def update(self, version: int, weights: NewWeights, probe: Sequence[int] = ()) -> list[float]:
         """Take new `weights`.
 
@@ -59,3 +73,18 @@ class Generator(Sampler, Protocol):
 
     async def close(self) -> None:
         """Free the model and end any child process."""
+
+
+def build_engine(setup: EngineSetup) -> Generator:
+    name, installed = setup.config.engine, importlib.util.find_spec("vllm") is not None
+    if name == "vllm" and not installed:
+        raise InputError("rollout.engine=vllm, and vLLM is not installed on this worker: install rollbook[vllm]")
+    if name == "vllm" or (name == "auto" and installed and setup.gpus):
+        from rollout.engines.vllm import VllmEngine
+
+        return VllmEngine(setup)
+    if setup.config.tensor_parallel > 1:
+        raise InputError("rollout.tensor_parallel needs the vllm engine: install rollbook[vllm]")
+    from rollout.engines.builtin import BuiltinEngine
+
+    return BuiltinEngine(setup)

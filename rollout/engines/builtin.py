@@ -13,7 +13,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from rollout.engines import LISTENER, Listener, NewWeights
+from rollout.engines import LISTENER, Listener, NewWeights, Scored, scoring
 from rollout.engines.config import EngineSetup
 from rollout.engines.decoders import Decoder, Fresh, PaddedDecoder, TreeDecoder
 from rollout.engines.kept import KeptTurns, Past, shared_length
@@ -73,6 +73,12 @@ class BuiltinEngine:
     async def capacity(self, length: int) -> int:
         return self._max_tokens // length
 
+    async def score(self, sequences: Sequence[Scored]) -> list[list[float]]:
+        async with self._turn:
+            found = await self._compute(scoring.score, self._lm, isinstance(self._decoder, TreeDecoder), sequences)
+            self._rest()
+        return found
+
     async def update(self, version: int, weights: NewWeights, probe: Sequence[int] = ()) -> list[float]:
         async with self._turn:
             self._kept.clear()
@@ -86,7 +92,7 @@ class BuiltinEngine:
                 self._running = []
             if weights:
                 await self._compute(self._weights.load, weights)
-            logprobs = await self._compute(self._score, list(probe)) if probe else []
+            logprobs = await self._compute(self._probe, list(probe)) if probe else []
             self._version = version
             self._rest()
         return logprobs
@@ -101,7 +107,7 @@ class BuiltinEngine:
         if self._serving:
             self._serving.cancel()
         await asyncio.to_thread(self._thread.shutdown)
-        del self._model, self._decoder, self._weights, self._kept
+        del self._model, self._lm, self._decoder, self._weights, self._kept
         torch.cuda.empty_cache()
 
     def _load(self, folder: str, dtype: torch.dtype, pack: bool) -> bool:
@@ -109,7 +115,7 @@ class BuiltinEngine:
         model = load_model(folder, dtype)
         names = Names(model, folder)
         self._model = without_towers(model).to(self._device)
-        lm = CausalLM(self._model, self._device)
+        self._lm = lm = CausalLM(self._model, self._device)
         trees = try_trees(lm).why_not is None
         self._weights = Weights(self._model, names)
         if pack and trees and not self._weights.pack():
@@ -118,7 +124,7 @@ class BuiltinEngine:
         return True
 
     @torch.inference_mode()
-    def _score(self, ids: list[int]) -> list[float]:
+    def _probe(self, ids: list[int]) -> list[float]:
         logits = self._decoder.step([], [], [Fresh(ids[:length]) for length in range(1, len(ids))], 0)
         return logits.float().log_softmax(-1)[range(len(logits)), ids[1:]].tolist()
 

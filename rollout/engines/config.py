@@ -34,7 +34,7 @@ class EngineSetup:
     threads: int = 1
     gpus: tuple[str, ...] = ()
     shared: bool = False
-    """Whether a trainer rank takes turns with this engine on its device."""
+    """Whether another role takes turns with this engine on its device."""
     longest: int | None = None
     """How many tokens a sequence of this run can have, if the settings limit that."""
 

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from dataflow.guarded import GuardedProcess
-from rollout.engines import LISTENER, EngineDeadError, Listener, NewWeights
+from rollout.engines import LISTENER, EngineDeadError, Listener, NewWeights, Scored
 from rollout.engines.config import EngineSetup
 from rollout.model.tensor_file import TensorFile
 from rollout.records import Completion, Sampling
@@ -78,6 +78,9 @@ class VllmEngine:
 
     async def capacity(self, length: int) -> int:
         return await asyncio.wrap_future(self._ask(next(self._numbers), "capacity", length))
+
+    async def score(self, sequences: Sequence[Scored]) -> list[list[float]]:
+        return await asyncio.wrap_future(self._ask(next(self._numbers), "score", list(sequences)))
 
     async def update(self, version: int, weights: NewWeights, probe: Sequence[int] = ()) -> list[float]:
         if isinstance(weights, Mapping):

@@ -27,7 +27,7 @@ from vllm.usage.usage_lib import UsageContext
 from vllm.v1.engine import exceptions
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from rollout.engines import LISTENER, EngineDeadError, WeightsError
+from rollout.engines import LISTENER, EngineDeadError, Scored, WeightsError
 from rollout.engines.config import EngineSetup
 from rollout.engines.stops import StopStrings
 from rollout.engines.vllm_queue import QueueWatch
@@ -115,6 +115,15 @@ class Server:
 
     async def capacity(self, length: int) -> int:
         return min(await self.llm.collective_rpc("rollbook_capacity", args=(length,)))
+
+    async def score(self, sequences: list[Scored]) -> list[list[float]]:
+        async with self._turn():
+            if any(len(one.token_ids) >= (room := self.llm.model_config.max_model_len) for one in sequences):
+                raise InputError(f"vLLM has room for only {room} tokens in a sequence: raise rollout.memory_share")
+        # Prompt logprobs are never cached, so equal rows are asked for once.
+        distinct = list(dict.fromkeys(tuple(one.token_ids) for one in sequences))
+        found = dict(zip(distinct, await asyncio.gather(*(self._score(list(ids)) for ids in distinct)), strict=True))
+        return [[found[tuple(ids)][at - 1] for at in positions] for ids, positions in sequences]
 
     async def update(self, version: int, files: list[str], probe: list[int]) -> list[float]:
         adapter = next((Path(file) for file in files if Path(file).name == ADAPTER), None)

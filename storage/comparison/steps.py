@@ -184,8 +184,7 @@ def _per_token(location: Location, x: Row, y: Row, name: str, tolerance: Toleran
     parted = sequences(location, x["token_ids"], y["token_ids"]).first
     same = slice(parted.index[0] if parted else None)
     found = measure(location, x[name][same], y[name][same], tolerance)
-    if location.stage == "trainer logprobs":
-        found.notes.discard("NaN in both")  # It marks the tokens that are not trained.
+    found.notes.discard("NaN in both")  # It marks the tokens that were not trained, or that nothing sampled.
     found.notes |= {"up to where the tokens differ"} if parted else set()
     return found
 

@@ -62,7 +62,8 @@ def _answers(run: Overview) -> Iterator[Finding]:
     if (share := _now(run, "truncated_fraction")) > 0.25:
         text = f"{share:.0%} of recent answers reach the length limit and are scored unfinished."
         yield Finding("Answers are cut off", f"{text} Raise rollout.max_new_tokens, or reward stopping.")
-    if (share := _now(run, "unscored") / (_now(run, "episodes") or math.nan)) > 0.1:
+    needs_reward = run.metrics["reward_mean"] or not run.metrics["teacher_kl"]
+    if needs_reward and (share := _now(run, "unscored") / (_now(run, "episodes") or math.nan)) > 0.1:
         text = f"{share:.0%} of recent episodes have no reward and are not trained on."
         yield Finding("Episodes go unscored", f"{text} For the errors: rollbook show RUN --query 'reward is None'")
 

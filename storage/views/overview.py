@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import psutil
 
+from storage.events import Pins
 from storage.history import History
 
 T = TypeVar("T")
@@ -44,6 +45,22 @@ class Overview:
     def setting(self, section: str, key: str) -> Any:
         return self.history.origin.config.get(section, {}).get(key)
 
+    @property
+    def fine_tunes(self) -> bool:
+        """Whether it imitates rows that it did not sample, so that their rewards say nothing about its model."""
+        return self.setting("train", "algorithm") == "sft" and not any(self.metrics["generated_tokens"].values())
+
+    def headlines(self) -> dict[str, Series]:
+        """The curves that say how training goes, by their titles."""
+        names = {"Loss": "loss"} if self.fine_tunes else {"Training reward": "reward_mean"}
+        names |= {"KL from the teacher": "teacher_kl", "Held-out loss": "held_out_loss"}
+        found = {title: self.metrics[name] for title, name in names.items()}
+        if "Loss" in found:
+            found["Loss"] = {
+                step: loss for step, loss in found["Loss"].items() if self.metrics["trained_tokens"].get(step)
+            }
+        return {title: series for title, series in found.items() if series}
+
     def facts(self) -> dict[str, str]:
         history, record, seconds = self.history, self.history.record, list(self.metrics["seconds"].values())
         progress = [f"step {self.step:,}" + (f" of {self.steps:,}" if self.steps else "")] * bool(
@@ -57,7 +74,10 @@ class Overview:
         progress += [f"evaluating step {', '.join(evaluating)}"] * bool(evaluating and not history.ended)
         facts = {
             "Progress": ", ".join(progress),
-            "Model": record.pins and record.pins.model,
+            "Model": _model(record.pins),
+            "Teacher": _model(history.origin.teacher),
+            "Skipped": (count := sum(self.metrics["skipped_demonstrations"].values()))
+            and f"{count:,.0f} demonstration(s)",
             "Made by": record.command != "train" and f"rollbook {record.command} {record.source or ''}",
             "Resumed": len(history.starts) > 1 and f"{len(history.starts) - 1} time(s)",
             "Error": history.ended and history.ended.error,
@@ -152,6 +172,12 @@ def clip(text: str, limit: int | None) -> str:
 
 def score_label(name: str) -> str:
     return clip(name.replace("pass_at_", "pass@").replace("reward_mean", "reward"), 60)
+
+
+def _model(pins: Pins | None) -> str | None:
+    if pins and pins.parent:
+        return f"step {pins.parent.step} of the run {pins.parent.run}"
+    return pins.model if pins else None
 
 
 def _score(name: str, value: float | None, error: float | None) -> str:

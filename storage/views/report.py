@@ -20,6 +20,8 @@ COLOURS = ("#2f6fdb", "#e8772e", "#2a9d68", "#d1435b", "#8a5cd0", "#8c6248", "#d
 CURVES = {
     "reward_mean": "Training reward",
     "pass_rate": "Training pass rate",
+    "held_out_loss": "Held-out loss",
+    "teacher_kl": "KL from the teacher",
     "length_mean": "Tokens an answer",
     "entropy": "Entropy",
     "no_signal_fraction": "Groups without signal",
@@ -81,7 +83,8 @@ def _training(runs: list[Overview]) -> dict[tuple[str, str], list[Line]]:
     return {
         (title, name): [Line(colour, run.metrics[name], {}) for run, colour in zip(runs, COLOURS, strict=False)]
         for name, title in titles.items()
-        if any(any(run.metrics[name].values()) for run in runs) or (name == "reward_mean" and any(r.step for r in runs))
+        if any(any(run.metrics[name].values()) for run in runs)
+        or (name == "reward_mean" and any(r.metrics[name] for r in runs))
     }
 
 

@@ -30,11 +30,12 @@ class Rollout:
 
     def facts(self) -> list[str]:
         row = self.row
+        shown = row["min_version"] is None and bool(row["token_ids"]) and row["finish_reason"] == "stop"
         facts = [
             self.step is not None and f"step {self.step}",
             clip(" ".join(filter(None, (row["split"], row["dataset"]))), 80),
-            "unscored" if row["reward"] is None else f"reward {row['reward']:.4g}",
-            self.advantage and f"advantage {self.advantage:+.2f}",
+            "demonstration" if shown else "unscored" if row["reward"] is None else f"reward {row['reward']:.4g}",
+            self.advantage and not shown and f"advantage {self.advantage:+.2f}",
             self.fate != "trained" and self.fate,
             row["finish_reason"] == "length" and "cut off",
             row["answer"] and f"answer: {clip(row['answer'], 80)}",
@@ -55,7 +56,7 @@ class Rollouts:
         history, query = self._history, None if text is None else Query(text, tables.TRAJECTORIES)
         if step is None:
             for part, evaluated in self._newest_first():
-                yield from (self._placed(row, evaluated) for row in self._read(part.file, query=query))
+                yield from (self._placed(row, part, evaluated) for row in self._read(part.file, query=query))
             return
         if step not in history.plans and step not in history.evaluations.done:
             raise InputError(f"{self._folder.url} has no rollouts of step {step}; it is at step {history.step}")
@@ -75,7 +76,7 @@ class Rollouts:
         position = int(found[1]) if (found := re.search(r"-g(\d{1,18})-", str(trajectory_id))) else None
         for part, evaluated in sorted(self._newest_first(), key=lambda pair: position not in pair[0].positions):
             for row in self._read(part.file, query=query):
-                return self._placed(row, evaluated, self._steps if part.replayed else ())
+                return self._placed(row, part, evaluated, self._steps if part.replayed else ())
         raise InputError(
             f"{self._folder.url} has no trajectory {trajectory_id!r}; see run.trajectories().trajectory_id"
         )
@@ -90,7 +91,7 @@ class Rollouts:
             parts = spread([part for part in parts if part.rows], max(2, share // 4))
             for part in parts:
                 rows = self._read(part.file, rows=spread(range(part.rows), max(1, share // len(parts))))
-                chosen += [self._placed(row, evaluated) for row in rows]
+                chosen += [self._placed(row, part, evaluated) for row in rows]
         return sorted(chosen, key=lambda rollout: -(history.step + 1 if rollout.step is None else rollout.step))
 
     def _newest_first(self) -> list[tuple[Part, int | None]]:
@@ -98,7 +99,10 @@ class Rollouts:
         history = self._history
         parts: list[tuple[Part, int | None]] = [(part, None) for part in reversed(history.parts)]
         parts += [(part, step) for step, result in history.evaluations.done.items() for part in result.parts]
-        ages = (step if step is not None else self._step_of(max(part.positions, default=0)) for part, step in parts)
+        ages = (
+            step if step is not None else part.step or self._step_of(max(part.positions, default=0))
+            for part, step in parts
+        )
         return [pair for _, pair in sorted(zip(ages, parts, strict=True), key=lambda aged: -aged[0])]
 
     def _step_of(self, position: int) -> int:
@@ -106,9 +110,9 @@ class Rollouts:
         index = bisect_right(self._steps, position, key=lambda step: self._history.plans[step].cursor)
         return self._steps[index] if index < len(self._steps) else max(self._steps[-1:], default=0) + 1
 
-    def _placed(self, row: dict[str, Any], evaluated: int | None, steps: Iterable[int] = ()) -> Rollout:
+    def _placed(self, row: dict[str, Any], part: Part, evaluated: int | None, steps: Iterable[int] = ()) -> Rollout:
         if evaluated is None:
-            for step in steps or [self._step_of(row["position"] or 0)]:
+            for step in steps or [part.step or self._step_of(row["position"] or 0)]:
                 if step in self._history.plans and (entry := self._ledger(step).get(row["trajectory_id"])):
                     return Rollout(row, step, *entry)
         return Rollout(row, evaluated)
@@ -123,4 +127,4 @@ class Rollouts:
 
 
 _COLUMNS = ["trajectory_id", "position", "split", "dataset", "prompt", "completion", "answer", "reward", "passed"]
-_COLUMNS += ["error", "finish_reason", "token_ids", "logprobs", "versions"]
+_COLUMNS += ["error", "finish_reason", "token_ids", "logprobs", "versions", "teacher_logprobs", "min_version"]

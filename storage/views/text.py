@@ -22,7 +22,7 @@ def summary(run: Overview) -> str:
     sections = {
         f"{_line(run.path)}: {run.status}": _table(list(run.facts().items())) or ["Nothing is committed yet."],
         "Worth a look": [line for text in remarks for line in textwrap.wrap(text, 98, subsequent_indent="  ")],
-        "Training reward": _curve(run.metrics["reward_mean"]),
+        **{title: _curve(series) for title, series in run.headlines().items()},
         "Evaluations": _table(run.evaluations()),
         "Time": _table([(name, time, f"{share:4.0%} {'█' * round(share * 30)}") for name, time, share in run.phases()]),
         "Failures and recoveries": [_line(text) for text in run.incidents()],

@@ -20,7 +20,7 @@ from storage.views.pages import render
 from storage.views.rollouts import Rollout, Rollouts
 from storage.views.text import rollout_text
 
-COLOURS = ("logprob", "gap", "version")
+COLOURS = ("logprob", "gap", "version", "teacher")
 # Bytes that never make a character must not swallow the rest of a turn.
 MAX_JOINED = 32
 
@@ -28,17 +28,22 @@ MAX_JOINED = 32
 class Piece(NamedTuple):
     """Whole characters: one sampled token, the few that share a character, or a stretch that was not sampled."""
 
-    speaker: Literal["given", "model", "skipped"]
+    speaker: Literal["given", "model", "shown", "skipped"]
     text: str
     logprob: float | None = None
     gap: float | None = None
     """The trainer's logprob minus the sampler's, if the trainer computed it."""
     version: int | None = None
+    teacher: float | None = None
+    """The teacher's logprob minus the sampler's, if there was a teacher."""
 
     def shades(self) -> str:
         """The CSS variables from which each colouring takes its strength or its hue."""
         unlikely, apart = 1 - math.exp(min(0.0, self.logprob or 0.0)), math.sqrt(min(1.0, abs(self.gap or 0.0)))
-        return f"--l:{unlikely:.2f};--g:{apart:.2f};--v:{(210 + 67 * (self.version or 0)) % 360}"
+        shades = f"--l:{unlikely:.2f};--g:{apart:.2f};--v:{(210 + 67 * (self.version or 0)) % 360}"
+        if self.teacher is None:
+            return shades
+        return f"{shades};--t:{1 - math.exp(-abs(self.teacher) / 2):.2f};--h:{150 if self.teacher > 0 else 350}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -84,6 +89,7 @@ class Reader:
 
     def _decode(self, rollout: Rollout, tokenizer: Tokenizer, limit: int | None) -> Iterator[Piece]:
         ids, logprobs, versions = (rollout.row[column] for column in ("token_ids", "logprobs", "versions"))
+        teacher = rollout.row["teacher_logprobs"]
         trained, own = self._trainers(rollout), [version >= 0 for version in versions]
         sampled = np.flatnonzero(own).tolist()
         skipped = range(sampled[limit // 2], sampled[-limit // 2]) if limit and len(sampled) > limit else range(0)
@@ -100,9 +106,17 @@ class Reader:
             if start in skipped:
                 yield Piece("skipped", f"{end - start:,} tokens are left out")
             elif own[start]:
-                logprob = sum(logprobs[start:end])
-                gap = math.nan if trained is None else float(trained[start:end].sum()) - logprob
-                yield Piece("model", text, logprob, None if math.isnan(gap) else gap, versions[end - 1])
+                logprob, trainers = (
+                    sum(logprobs[start:end]),
+                    math.nan if trained is None else float(trained[start:end].sum()),
+                )
+                if math.isnan(logprob):
+                    yield Piece("shown", text, _known(trainers))
+                else:
+                    taught = sum(teacher[start:end]) if teacher else math.nan
+                    yield Piece(
+                        "model", text, logprob, _known(trainers - logprob), versions[end - 1], _known(taught - logprob)
+                    )
             else:
                 yield Piece("given", text)
             before, start = start, end
@@ -119,6 +133,10 @@ class Reader:
             )
             self._step, self._trained = outcome.step, dict(zip(ids, np.split(logprobs, offsets[1:]), strict=False))
         return self._trained.get(rollout.row["trajectory_id"])
+
+
+def _known(value: float) -> float | None:
+    return None if math.isnan(value) else value
 
 
 def _tokenizer(history: History) -> Tokenizer | None:

@@ -3,7 +3,9 @@ import importlib.util
 import psutil
 import pytest
 
+from tests import tiny
 from tests.runs import TASK, history, table, until
+from tests.training.test_distilling import assert_taught
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="`make test-vllm` runs this")
 
@@ -17,6 +19,12 @@ def test_a_run_on_vllm_learns(train, changes):
     assert metrics.reward_mean[:2].mean() < 0.3 < 0.7 < metrics.reward_mean[-5:].mean()
     assert metrics[metrics.staleness_max == 0].logprob_gap_max.max() < 2e-4
     assert set(table(run.trajectories("split == 'eval'")).max_version) == {0, 30}
+
+
+@pytest.mark.timeout(900)
+def test_a_teacher_on_vllm_takes_turns_with_the_generator(train, tmp_path):
+    teacher = f"teacher.name={tiny.save(tmp_path, seed=1)}", "teacher.workers=0", "train.algorithm=distill"
+    assert_taught(train("rollout.engine=vllm", *teacher), tiny.model(seed=1))
 
 
 @pytest.mark.timeout(900)

@@ -78,6 +78,14 @@ def users_loss(function: Callable[[Tokens], Tensor]) -> Loss:
     return loss
 
 
+def taught(advantages: Tensor, logprobs: Tensor, teacher: Tensor, weight: float) -> Tensor:
+    """Mixes in how much likelier the teacher finds each token. With that alone, the gradient is the reverse KL's.
+
+    A token of which the teacher has no opinion keeps its advantage, and a demonstration's is among those.
+    """
+    return torch.where(teacher.isnan(), advantages, torch.lerp(advantages, (teacher - logprobs).clamp(-20, 20), weight))
+
+
 def importance_weights(tokens: Tokens, objective: Objective) -> Tensor:
     """Corrects for a sampler that was older than the trainer, or that computes a little differently."""
     weights = _ratio(tokens.old_logprobs - tokens.sampler_logprobs)

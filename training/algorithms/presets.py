@@ -16,6 +16,7 @@ _GRPO = {
     "clip_high": 0.2,
     "average": "tokens",
     "importance": "truncate",
+    "teacher_weight": 0.0,
 }
 PRESETS: dict[str, dict[str, Any]] = {
     "grpo": _GRPO,
@@ -25,6 +26,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "cispo": _GRPO | {"loss": "cispo", "clip_high": 4.0},
     "rloo": _GRPO | {"advantage": "leave_one_out"},
     "sft": _GRPO | {"advantage": "one", "loss": "sft", "importance": "none"},
+    "distill": _GRPO | {"teacher_weight": 1.0},
 }
 
 
@@ -44,8 +46,9 @@ class Objective(Section):
     betas: tuple[float, float]
     weight_decay: float
     max_grad_norm: float
+    teacher_weight: float = 0.0
 
     @property
     def needs_advantage(self) -> bool:
         """Whether a row's gradient is exactly zero when its advantage is, so that the row can be skipped."""
-        return self.loss in LOSS_NAMES and not self.kl and not self.entropy_bonus
+        return self.loss in LOSS_NAMES and not (self.kl or self.entropy_bonus or self.teacher_weight)

@@ -6,10 +6,12 @@ from pathlib import Path
 
 from rollout.model.source import starting_folder
 from storage.errors import InputError
+from storage.lineage import resolve
 from storage.models import has_weights
 from training.checking.prompts import Survey, survey
 from training.checking.rewards import RewardTrial, try_rewards
 from training.config.keys import Config
+from training.demonstrations import DemonstrationSurvey
 from training.driver import prepare
 from training.inputs import Inputs
 from training.sizing.estimate import Estimate, Workload, estimate
@@ -30,6 +32,7 @@ class Findings:
     prompts: dict[str, Survey] = field(default_factory=dict)
     rewards: dict[str, RewardTrial] = field(default_factory=dict)
     """These two go by the key of their data."""
+    demonstrations: dict[str, DemonstrationSurvey] = field(default_factory=dict)
     parameters: int | None = None
     memory: Estimate | None = None
     remedies: list[list[str]] = field(default_factory=list)
@@ -66,6 +69,7 @@ def check(config: Config, hardware: Hardware) -> Findings:
 
 def _try_inputs(findings: Findings, inputs: Inputs) -> None:
     findings.notes += inputs.notes()
+    findings.demonstrations = inputs.surveys
     findings.prompts = {key: survey(inputs, prompts) for key, prompts in inputs.prompt_sets.items()}
     playable = {key: found.playable for key, found in findings.prompts.items()}
     findings.rewards = asyncio.run(try_rewards(inputs, playable))
@@ -73,8 +77,14 @@ def _try_inputs(findings: Findings, inputs: Inputs) -> None:
 
 def _size(findings: Findings, inputs: Inputs | None) -> None:
     """This needs only the model's config.json, so it is worth trying even if the inputs were refused."""
-    config, hardware, name = findings.config, findings.hardware, findings.config.model.name
-    shape = shape_of(folder := starting_folder(name, inputs.pins.revision if inputs else None, weights=False))
+    config, hardware = findings.config, findings.hardware
+    name, revision = (inputs.pins.model, inputs.pins.revision) if inputs else resolve(config.model.name)[:2]
+    shape = shape_of(folder := starting_folder(name, revision, weights=False))
+    if inputs and inputs.surveys and all(found.tried == found.count for found in inputs.surveys.values()):
+        config = config.replace("data", max_demonstration_tokens=max(one.longest for one in inputs.surveys.values()))
+    if inputs and not inputs.eval_sets:
+        config = config.replace("data", eval={})
+    teacher = inputs.teacher if inputs else None
     if folder == Path(name).expanduser() and not has_weights(folder):
         findings.notes.append(f"{name} has no weights. Training will need them.")
     findings.parameters = shape.parameters
@@ -83,6 +93,7 @@ def _size(findings: Findings, inputs: Inputs | None) -> None:
         inputs.chat.context_length if inputs else shape.context,
         prompt_tokens=max((found.longest for found in findings.prompts.values()), default=None),
         eval_prompts=sum(found.count for key, found in findings.prompts.items() if key != "data.train"),
+        teacher=starting_folder(teacher.model, teacher.revision, weights=False) if teacher else None,
     )
     findings.memory = estimate(config, workload, hardware)
     if not findings.memory.fits:

@@ -15,7 +15,7 @@ SHOWN_CHARACTERS = 3000
 
 def as_json(findings: Findings) -> str:
     memory, example = findings.memory, next(iter(findings.prompts.values()), None)
-    peaks = {name: getattr(memory, name, None) for name in ("trainer", "generator", "host")}
+    peaks = {name: getattr(memory, name, None) for name in ("trainer", "generator", "teacher", "host")}
     return json.dumps(
         {
             "works": not findings.problems,
@@ -43,6 +43,11 @@ def as_text(findings: Findings) -> str:
 
 
 def _data(findings: Findings) -> Iterator[str]:
+    for number, (key, shown) in enumerate(findings.demonstrations.items()):
+        if not number:
+            yield f"A conversation of {key}, as the model sees it. What is between ⟦ and ⟧ is in the loss:\n"
+            yield textwrap.indent(clipped(shown.example, SHOWN_CHARACTERS), "  | ", lambda _: True).rstrip() + "\n"
+        yield f"{key}: {shown.count:,} conversations, of up to about {shown.longest:,} tokens"
     for number, (key, found) in enumerate(findings.prompts.items()):
         if not number:
             yield f"A prompt of {key}, as the model sees it:\n"
@@ -65,6 +70,8 @@ def _memory(findings: Findings) -> Iterator[str]:
     if memory.engine:
         cache = f"Its cache holds {memory.sequences:,} of the longest sequences."
         yield f"  Generator:  {in_gib(memory.generator)} {each}, with the {memory.engine} engine. {cache}"
+    if memory.teacher:
+        yield f"  Teacher:    {in_gib(memory.teacher)} {each}"
     where = "on the fullest machine" if findings.hardware.machines > 1 else "in all"
     yield f"  Host:       {in_gib(memory.host)} {where}"
 

@@ -63,7 +63,7 @@ def _prepare(args: argparse.Namespace) -> StandaloneEvaluation:
         named = [f"model.name={json.dumps(args.target, ensure_ascii=False)}", "model.lora_rank=0", *overrides]
         config = _as_in_training(load_config(recipe, *named) if recipe else config_from({}, named))
         out = args.out or (config.run.dir if "run.dir" in keys else None)
-        return StandaloneEvaluation(read_inputs(config, draws=False), Folder(out or new_directory("eval")))
+        return StandaloneEvaluation(read_inputs(config, trains=False), Folder(out or new_directory("eval")))
 
     history = History(source)
     if recipe or not history.record.pins or (args.watch and (args.out or args.step is not None)):
@@ -80,7 +80,7 @@ def _prepare(args: argparse.Namespace) -> StandaloneEvaluation:
         config = _with_data_in(directory, config)
     config = config if args.watch else _held_out(config)
     project.announce(source.url, project.stored_programs(config, recorded, overrides, evaluates=True))
-    inputs = read_inputs(config, history.record.pins, draws=False, recorded=recorded)
+    inputs = read_inputs(config, history.record.pins, trains=False, recorded=recorded)
     return StandaloneEvaluation(inputs, folder, history if args.watch else None, source.url)
 
 

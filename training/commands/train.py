@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from storage.errors import InputError
 from training.config.keys import Config
-from training.config.loading import load_config, recipes
+from training.config.loading import DATA_KEYS, load_config, recipes
 from training.config.overrides import keys_of
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     recipe, *overrides = split_recipe(args.overrides)
     config = load_config(recipe, *overrides)
-    if config.run.dir and recipe is None and not {"data.train", "replay.sources"} & keys_of(overrides):
+    if config.run.dir and recipe is None and not DATA_KEYS & keys_of(overrides):
         _check_is_quick_start(config.run.dir, config, overrides)
     return train(config)
 

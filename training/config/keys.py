@@ -3,11 +3,11 @@
 import math
 import os
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal, Self, TypeVar, get_args
+from typing import Annotated, Any, Literal, Self, TypeVar, cast, get_args
 
 from pydantic import BaseModel, BeforeValidator, Field, field_validator, model_validator
 
-from dataflow.placement import EPISODES, EVALUATOR, GENERATOR, TRAINER, Needs
+from dataflow.placement import EPISODES, EVALUATOR, GENERATOR, TEACHER, TRAINER, Needs
 from rollout.agents.config import AgentConfig
 from rollout.code import is_code
 from rollout.data.config import DataConfig
@@ -35,11 +35,20 @@ class RunConfig(Section):
 
 class ModelConfig(Section):
     name: Location = Field(min_length=1)
-    """A Hugging Face hub id or a folder, of a model or of a PEFT adapter."""
+    """A Hugging Face hub id or a folder, of a model or of a PEFT adapter. Or a run: RUN, RUN@12 or RUN@best."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """What generators and trainer compute in: by default float32 on a CPU and bfloat16 on a GPU."""
     lora_rank: int = Field(0, ge=0, le=512)
     """Train an adapter of this rank on every linear layer, with alpha at twice the rank. 0 trains all weights."""
+
+
+class TeacherConfig(Section):
+    name: Location | None = Field(None, min_length=1)
+    """The model whose logprobs train.algorithm=distill follows. It takes what model.name takes."""
+    workers: int | None = Field(None, ge=0)
+    """Workers that only teach. By default one if a device is to spare; with none, it takes turns with generators."""
+    tensor_parallel: int | None = Field(None, ge=1)
+    """How many GPUs one of those workers spans. By default rollout.tensor_parallel."""
 
 
 class RolloutConfig(AgentConfig, EngineConfig):
@@ -67,9 +76,11 @@ class TrainConfig(Section):
     replicas: int | None = Field(None, ge=1)
     """How many copies of the model the ranks hold. By default one for each machine if it fits there, and else one."""
     prompts_per_step: int = Field(8, ge=1)
-    """Groups in one step, replayed ones included."""
+    """Groups in one step, replayed ones included. A step has as many demonstrations."""
+    epochs: int | None = Field(None, ge=1)
+    """Passes over data.demonstrations. In fine-tuning this sets run.steps, and is 1 if neither is given."""
     lr: float = Field(1e-6, ge=0)
-    """AdamW's peak learning rate."""
+    """AdamW's peak learning rate. In fine-tuning on data.demonstrations it is 2e-5 by default."""
     warmup_steps: int = Field(0, ge=0)
     """Steps over which the rate rises to its peak."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -82,8 +93,8 @@ class TrainConfig(Section):
     """Gradients are clipped to this norm; 0 leaves them alone."""
     updates: int = Field(1, ge=1)
     """Split each step's episodes into this many moves of the optimiser."""
-    algorithm: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "sft"] = "grpo"
-    """A preset for the next six keys."""
+    algorithm: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "sft", "distill"] = "grpo"
+    """A preset for the next seven keys."""
     advantage: str | None = None
     """standardised, centred, leave_one_out, one, or my.py:name."""
     loss: str | None = None
@@ -96,14 +107,17 @@ class TrainConfig(Section):
     """Average the loss over tokens, over episodes (sequences), or over episodes x rollout.max_new_tokens (fixed)."""
     importance: Importance | None = None
     """How a token's weight of trainer over sampler probability is bounded: truncate, mask, or none for no weight."""
+    teacher_weight: Share | None = None
+    """The teacher's share of a token's advantage. The reward has the rest."""
     importance_cap: float = Field(2.0, ge=1)
-    """That bound."""
+    """The bound of train.importance."""
     kl: float = Field(0.0, ge=0)
     """The weight of the KL divergence from the starting model."""
     entropy_bonus: float = 0.0
     """The weight of the policy's entropy, which is subtracted from the loss."""
     micro_batch_tokens: int | None = Field(None, ge=1)
-    """Distinct tokens in one forward pass. By default 512 on a CPU and 8,192 on a GPU."""
+    """Distinct tokens in one forward pass. By default 8,192 on a GPU. On a CPU, 512 or twice the longest prompt, up
+    to 4,096."""
     activation_checkpointing: bool | None = None
     """Compute each layer again in the backward pass, to save memory. By default only once a GPU is half full."""
     compile: bool = True
@@ -275,6 +289,7 @@ class Config(Section):
 
     run: RunConfig = RunConfig()
     model: ModelConfig
+    teacher: TeacherConfig = TeacherConfig()
     data: DataConfig = DataConfig()
     reward: RewardConfig = RewardConfig()
     rollout: RolloutConfig = RolloutConfig()
@@ -290,8 +305,18 @@ class Config(Section):
     def _consistent(self) -> Self:
         if (self.replay.sources or self.replay.query) and not self.replay.fraction:
             raise ValueError("replay.sources and replay.query do nothing while replay.fraction is 0")
-        if self.eval.every and not (self.data.eval or self.eval.command or self.eval.external):
+        if self.eval.every and not (
+            self.data.eval or self.data.demonstrations or self.eval.command or self.eval.external
+        ):
             raise ValueError("eval.every needs data.eval or eval.command; eval.external=true only exports the models")
+        if self.train.epochs and not self.data.demonstrations:
+            raise ValueError("train.epochs counts passes over data.demonstrations; for prompts, set run.steps")
+        if (weight := self.train.objective.teacher_weight) and self.train.objective.loss == "sft":
+            raise ValueError(
+                "a teacher scores what the student samples, so it needs data.train and another loss than sft"
+            )
+        if self.teacher.name and not weight and self.train.teacher_weight is None:
+            raise ValueError("teacher.name does nothing without train.algorithm=distill or train.teacher_weight")
         temperatures = (self.rollout.temperature, self.eval.temperature or 1)
         if self.rollout.engine == "vllm" and not all(0.01 <= temperature <= 2 for temperature in temperatures):
             raise ValueError("with vLLM, rollout.temperature and eval.temperature must be from 0.01 to 2")
@@ -312,7 +337,11 @@ class Config(Section):
         if draws:
             counts[GENERATOR] = rollout.workers
             overlap = None if rollout.max_staleness is None else rollout.max_staleness > 0
-            return Needs(counts, rollout.tensor_parallel, overlap)
+            if self.is_taught:
+                teacher = self.teacher
+                is_apart = overlap or teacher.tensor_parallel not in (None, rollout.tensor_parallel)
+                counts[TEACHER] = teacher.workers or 1 if is_apart else teacher.workers
+            return Needs(counts, rollout.tensor_parallel, overlap, self.teacher.tensor_parallel)
         if EVALUATOR in counts and not counts[EVALUATOR]:
             # Offline, an engine is wanted only to evaluate, and it may take turns with the trainer.
             counts |= {GENERATOR: 1, EVALUATOR: 0}
@@ -321,7 +350,17 @@ class Config(Section):
     def longest_row(self, context: int) -> int:
         """How many tokens a prompt and its replies may have. Only `context` limits what tools add to that."""
         turns = 1 if self.rollout.single_turn else self.rollout.max_turns
-        return min(context, self.data.max_prompt_tokens + turns * self.rollout.max_new_tokens)
+        sampled = 0 if self.fine_tunes else self.data.max_prompt_tokens + turns * self.rollout.max_new_tokens
+        return min(context, max(sampled, self.data.max_demonstration_tokens if self.data.demonstrations else 0))
+
+    @property
+    def fine_tunes(self) -> bool:
+        return bool(self.data.demonstrations) and not self.data.train
+
+    @property
+    def is_taught(self) -> bool:
+        """Whether fresh rollouts get a teacher's logprobs. With a weight of 0 they are only stored."""
+        return self.fresh_per_step > 0 and bool(self.teacher.name or self.train.objective.teacher_weight)
 
     @property
     def episode_workers(self) -> int | None:
@@ -337,7 +376,7 @@ class Config(Section):
 
     @property
     def fresh_per_step(self) -> int:
-        return self.train.prompts_per_step - self.replayed_per_step
+        return 0 if self.fine_tunes else self.train.prompts_per_step - self.replayed_per_step
 
     @property
     def refill(self) -> bool:
@@ -353,11 +392,20 @@ class Config(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _environment_scores(cls, given: Any) -> Any:
-        """An environment gives its own rewards, so the default function does not apply to it."""
-        rollout, reward = (given.get(key, {}) if isinstance(given, dict) else None for key in ("rollout", "reward"))
-        if isinstance(rollout, dict) and isinstance(reward, dict) and rollout.get("env"):
-            return given | {"reward": {"functions": []} | reward}
+    def _with_dependent_defaults(cls, given: Any) -> Any:
+        sections = [
+            given.get(key, {}) if isinstance(given, dict) else None for key in ("data", "rollout", "reward", "train")
+        ]
+        if not all(isinstance(section, dict) for section in sections):
+            return given
+        data, rollout, reward, train = cast(list[dict[str, Any]], sections)
+        only_teacher = train.get("teacher_weight", train.get("algorithm") == "distill") == 1
+        # An environment gives its own rewards, and a teacher needs none unless there is something to evaluate.
+        if rollout.get("env") or (only_teacher and not data.get("eval")):
+            given = given | {"reward": {"functions": []} | reward}
+        if data.get("demonstrations") and not data.get("train"):
+            own = {"teacher_weight": 1} if train.get("algorithm") == "distill" else {}
+            given = given | {"train": {"lr": 2e-5} | own | train | {"algorithm": "sft"}}
         return given
 
 

@@ -3,6 +3,7 @@
 import difflib
 import glob
 import os
+import re
 import shlex
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
@@ -23,8 +24,9 @@ from training.config.overrides import Override, from_mapping, parse
 RECIPES = Path(__file__).parents[1] / "recipes"
 QUICK_START = "quickstart"
 MAX_BYTES = 1 << 20
+DATA_KEYS = {"data.train", "data.demonstrations", "replay.sources"}
 # Keys whose values may name files that lie beside the recipe.
-_FILE_KEYS = {"model.name", "data.train", "data.eval", "data.chat_template"}
+_FILE_KEYS = {"model.name", "teacher.name", "data.train", "data.demonstrations", "data.eval", "data.chat_template"}
 _CODE_KEYS = {"reward.functions", "rollout.agent", "rollout.env", "rollout.tools", "train.advantage", "train.loss"}
 
 Recipe = str | os.PathLike[str] | Mapping[str, Any] | Config | None
@@ -38,7 +40,7 @@ def recipes() -> dict[str, str]:
 def load_config(recipe: Recipe = None, *overrides: str) -> Config:
     """A config from a shipped recipe's name, a TOML file, a dict or a `Config`, changed by `key=value` overrides.
 
-    With no recipe, and neither `data.train` nor `replay.sources`, it is the quick start's.
+    With no recipe, and none of `data.train`, `data.demonstrations` and `replay.sources`, it is the quick start's.
 
         load_config("gsm8k", "train.lr=1e-6")
         load_config({"model": {"name": "my-model"}, "data.train": "prompts.jsonl"})
@@ -48,7 +50,7 @@ def load_config(recipe: Recipe = None, *overrides: str) -> Config:
         recipe = recipe.model_dump(exclude_unset=True)
     if recipe is None or isinstance(recipe, Mapping):
         changes = [*from_mapping(recipe or {}), *changes]
-        has_data = any(change.path[:2] in (("data", "train"), ("replay", "sources")) for change in changes)
+        has_data = any(".".join(change.path[:2]) in DATA_KEYS for change in changes)
         tree = {} if has_data else _read(QUICK_START)
     else:
         tree = _read(os.fspath(recipe))
@@ -76,7 +78,11 @@ def _validate(tree: dict[str, Any], changes: Sequence[Override]) -> Config:
     typed = {change.path: change.text for change in changes if change.text is not None}
     while True:
         try:
-            return Config.model_validate(tree)
+            config = Config.model_validate(tree)
+            # Both say how long fine-tuning goes on, so a number of steps replaces the epochs that were given before it.
+            lengths = [change.path for change in changes if change.path in (("run", "steps"), ("train", "epochs"))]
+            by_steps = config.fine_tunes and lengths[-1:] == [("run", "steps")]
+            return config.replace("train", epochs=None) if by_steps else config
         except ValidationError as error:
             problems = error.errors()
         # `run.dir=2024` is a number to TOML, and means a folder.
@@ -136,7 +142,7 @@ def _beside(folder: Path, value: Any, only_code: bool) -> Any:
         return MCP + _arguments_beside(folder, value.removeprefix(MCP))
     if not isinstance(value, str) or not 0 < len(value) < 256 or (only_code and not is_code(value)):
         return value
-    is_there = bool(glob.glob(value, root_dir=folder, recursive=True))
+    is_there = bool(glob.glob(re.sub(r"@\w+$", "", value), root_dir=folder, recursive=True))
     if is_code(value) and not is_there:
         target = target_of(value)
         is_there = os.path.exists(folder / target) if target.endswith(".py") else has_module(folder, target)

@@ -29,16 +29,26 @@ from training.config.overrides import keys_of
 from training.driver import Driver, on_client
 from training.inputs import Inputs
 from training.planning.assembly import average_of, split_updates
+from training.planning.planner import Workers
 from training.planning.selection import Selection
 from training.preflight import read_inputs
 from training.session import Session
-from training.workers.cluster import RunCluster
-from training.workers.generators import GeneratorPool
 from training.workers.memory import RowsTooLongError
 
 _FILES_A_TASK = 256
 # These decided which rows there are. The rows are now given.
-_FIXED = ("reward.", "filter.", "replay.", "rollout.", "data.", "train.prompts_per_step", "run.seed", "run.dir")
+_FIXED = (
+    "reward.",
+    "filter.",
+    "replay.",
+    "rollout.",
+    "data.",
+    "teacher.",
+    "train.prompts_per_step",
+    "train.epochs",
+    "run.seed",
+    "run.dir",
+)
 
 
 def prepare(source: str, out: str, overrides: Sequence[str], client: Client | None = None) -> Driver:
@@ -65,7 +75,7 @@ def prepare(source: str, out: str, overrides: Sequence[str], client: Client | No
         taken = (Plan.read(history.folder, history.plans[step].plan) for step in range(1, config.run.steps + 1))
         programs += [program for plan in taken for program in project.programs_of_plan(plan)]
     project.announce(history.folder.url, programs)
-    inputs = read_inputs(on_client(config, client), pins, draws=False, evaluates=evaluates, recorded=recorded)
+    inputs = read_inputs(on_client(config, client), pins, trains=False, evaluates=evaluates, recorded=recorded)
     if inputs.pins.tokenizer != pins.tokenizer:
         raise InputError(f"model.name: {inputs.pins.model} has another tokenizer than the run's rows")
     if inputs.pins.weights != pins.weights and "model.name" not in keys:
@@ -88,24 +98,23 @@ class PlanCopier:
     def __init__(self, source: History, inputs: Inputs, keys: set[str]) -> None:
         config, self._source = inputs.config, source
         self._keys = _train_keys(keys, config)
-        self._selection = Selection(config.train.objective.advantage, inputs.code, config.filter.groups)
+        self._selection = Selection.of(config, inputs.code)
 
-    async def start(
-        self,
-        inputs: Inputs,
-        writer: Writer,
-        cluster: RunCluster,
-        generators: GeneratorPool | None,
-        tasks: asyncio.TaskGroup,
-    ) -> None:
+    async def start(self, inputs: Inputs, writer: Writer, workers: Workers, tasks: asyncio.TaskGroup) -> None:
         """Copy in the rows that the plans will name."""
         self._config, self._code, self._folder = inputs.config, inputs.code, writer.folder
         cursor = self._source.plans[inputs.config.run.steps].cursor
-        parts = [part for part in self._source.parts if not part.positions or min(part.positions) < cursor]
+        parts = [part for part in self._source.parts if part.step is None and min(part.positions, default=-1) < cursor]
+        self._cluster, self._copied = workers.cluster, set[File]()
         for start in range(0, len(parts), _FILES_A_TASK):
             some = parts[start : start + _FILES_A_TASK]
-            await cluster.apply("copy", _copy, self._source.folder, writer.folder, [part.file for part in some])
+            await self._copy([part.file for part in some])
             writer.commit(Generated(parts=some))
+
+    async def _copy(self, files: Sequence[File]) -> None:
+        if new := [file for file in files if file not in self._copied]:
+            await self._cluster.apply("copy", _copy, self._source.folder, self._folder, new)
+            self._copied.update(new)
 
     def execution(self, step: int) -> Execution | None:
         changed = self._keys & {"workers", "replicas", "micro_batch_tokens"}
@@ -127,8 +136,8 @@ class PlanCopier:
             changes["metrics"] = [Metric(None, "lr", lr) if metric.name == "lr" else metric for metric in plan.metrics]
         if "loss" in self._keys:
             changes["code"] = project.code_for_plan(self._code, train.objective.loss)
-        if self._keys & {"advantage", "average", "updates"}:
-            rows = self._rejudged(plan) if "advantage" in self._keys else plan.rows
+        if self._keys & {"advantage", "teacher_weight", "average", "updates"}:
+            rows = self._rejudged(plan) if self._keys & {"advantage", "teacher_weight"} else plan.rows
             changes["updates"] = split_updates(rows, self._config)
             changes["settings"] = settings | average_of(rows, self._config)
             advantages = {row.trajectory_id: row.advantage for row in rows}
@@ -138,13 +147,18 @@ class PlanCopier:
             ledger = pa.Table.from_pylist(entries, tables.LEDGER)
         plan = plan.model_copy(update=changes)
         file, copy = plan.write(self._folder), tables.write(self._folder, tables.new_path("ledger", step), ledger)
-        kept = original.model_dump(include={"step", "cursor", "retired", "restored"})
+        kept = original.model_dump(exclude={"id", "time", "plan", "ledger"})
+        await self._copy([*(part.file for part in original.parts), *original.held_out])
         return Planned(plan=file, ledger=copy, **kept), plan
 
     def _rejudged(self, plan: Plan) -> list[PlannedRow]:
         wanted, advantages = {row.group_id for row in plan.rows}, dict[str, float]()
-        for group in read_groups(self._folder, (part for part in self._source.parts if part.file in plan.files), ""):
+        parts = [part for part in self._source.parts if part.file in plan.files and part.step is None]
+        advantages |= {row.episode_id: 1.0 for row in plan.rows if all(p.file != plan.files[row.file] for p in parts)}
+        for group in read_groups(self._folder, parts, ""):
             if group.id in wanted:
+                if self._selection.lacks_teacher(group):
+                    raise InputError(f"{self._source.folder.url} has no teacher's logprobs for step {plan.step}")
                 advantages |= self._selection.advantages(group)
         return [row._replace(advantage=advantages.get(row.episode_id, 0.0)) for row in plan.rows]
 

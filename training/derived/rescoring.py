@@ -188,7 +188,7 @@ def rescore(run: str, out: str, functions: Sequence[str], overrides: Sequence[st
     config, code = config_from(base, overrides), Code.read(functions)
     advantage = config.train.objective.advantage
     project.announce(source.folder.url, project.programs_of([advantage], source.origin.code))
-    selection = Selection(advantage, Code.read([advantage], source.origin.code), config.filter.groups)
+    selection = Selection.of(config, Code.read([advantage], source.origin.code))
     parts = source.parts + [part for result in source.evaluations.done.values() for part in result.parts]
     if not any(part.rows for part in parts):
         raise InputError(f"{source.folder.url} holds no rollouts")

@@ -16,7 +16,7 @@ from rich.text import Text
 from storage import tables
 from storage.run import Run
 from storage.terminal import plain
-from storage.views.overview import clip
+from storage.views.overview import Overview, clip
 from training.monitoring.progress import Evaluated, Note, Progress, StepDone
 
 _DOING = {"generate": "generating", "plan": "planning", "train": "training", "save": "saving"}
@@ -52,16 +52,25 @@ def follow(progress: Progress, over: threading.Event, timeout: float | None) -> 
 
 
 def _numbers(metrics: dict[str, float]) -> str:
+    if not metrics.get("generated_tokens") and "logprob_gap" not in metrics:
+        # In fine-tuning, any reward is that of the stored rows, and not the model's.
+        metrics = {name: value for name, value in metrics.items() if name != "reward_mean"}
+    if "teacher_kl" in metrics and metrics["unscored"] == metrics["episodes"]:
+        metrics = metrics | {"unscored": 0}
     shown = {
         "reward_mean": "reward {:.3f}",
         "loss": "loss {:+.4f}",
+        "held_out_loss": "held-out loss {:.4f}",
+        "teacher_kl": "KL from the teacher {:.3f}",
         "tokens_per_second": "{:,.0f} tokens/s",
         "staleness_mean": "staleness {:.1f}",
         "seconds": "{:.1f} s",
     }
     parts = [form.format(metrics[name]) for name, form in shown.items() if metrics.get(name, 0) == metrics.get(name)]
     parts += [
-        f"{metrics[name]:.0f} {name.replace('_', ' ')}" for name in ("unscored", "skipped_prompts") if metrics.get(name)
+        f"{metrics[name]:.0f} {name.replace('_', ' ')}"
+        for name in ("unscored", "skipped_prompts", "skipped_demonstrations")
+        if metrics.get(name)
     ]
     return "  ".join(parts + ["no update"] * (not metrics["applied"]))
 
@@ -114,10 +123,15 @@ def closing_lines(run: Run) -> list[str]:
             if (key := (dataset, "reward_mean")) in first and key in last:
                 change.append(f"reward {first[key]:.3f} -> {last[key]:.3f}")
             lines.append(f"{dataset}, step {results[0].step} -> {results[-1].step}: {', '.join(change)}")
-    elif history.outcomes:
-        rewards = run.metrics().reward_mean
-        lines.append(f"Training reward, step 1 -> {history.step}: {rewards.iloc[0]:.3f} -> {rewards.iloc[-1]:.3f}")
-    if parts := [part for part in (results[-1].parts if results else []) or history.parts[-1:] if part.rows]:
+    overview = Overview(history)
+    for title, series in overview.headlines().items():
+        if title != "Training reward" or len(results) < 2:
+            start, end = min(series), max(series)
+            lines.append(f"{title}, step {start} -> {end}: {series[start]:.3f} -> {series[end]:.3f}")
+    if skipped := overview.facts().get("Skipped"):
+        lines.append(f"Skipped {skipped}.")
+    sampled = [] if overview.fine_tunes else [part for part in history.parts if part.positions][-1:]
+    if parts := [part for part in (results[-1].parts if results else []) or sampled if part.rows]:
         rows = range(0, parts[0].rows, -(-parts[0].rows // 3))
         for row in tables.read(
             history.folder, parts[0].file, columns=["task", "completion", "reward"], rows=rows

@@ -6,7 +6,7 @@ from rollout.code import Code
 from storage.folder import File
 from storage.ledger import Verdict
 from storage.plan import Plan, PlannedRow, Update, by_episode
-from training.config.keys import Config
+from training.config.keys import Config, TrainConfig
 from training.metrics import plan_metrics
 from training.project import code_for_plan
 
@@ -37,7 +37,14 @@ def make_plan(step: int, config: Config, code: Code, verdicts: Sequence[Verdict]
         files=list(files),
         updates=split_updates(rows, config),
         metrics=plan_metrics(step, verdicts, {**counts, "lr": lr}),
+        longest_prompt=max((row.prompt_tokens or 0 for verdict in verdicts for row in verdict.group.rows), default=0),
     )
+
+
+def held_out_plan(step: int, config: Config, verdicts: Sequence[Verdict]) -> Plan:
+    """Demonstrations whose loss is only to be measured, whatever loss the run trains with."""
+    plain = config.model_copy(update={"train": TrainConfig(algorithm="sft", lr=0)})
+    return make_plan(step, plain, Code(), verdicts, {}).model_copy(update={"metrics": []})
 
 
 def split_updates(rows: Sequence[PlannedRow], config: Config) -> list[Update]:

@@ -23,7 +23,9 @@ class EpisodeErrors:
         if not groups:
             return
         errors = [error for group in groups for error in group.errors()]
-        scored = any(group.rewards() for group in groups)
+        rows = [row for group in groups for row in group.rows]
+        # A teacher's logprobs stand in for a reward that was not asked for, and never for one that has failed.
+        scored = any(row.reward is not None or (row.teacher_kl is not None and not row.error) for row in rows)
         self._broken_steps = self._broken_steps + 1 if errors and not scored else 0
         if self._broken_steps >= BROKEN_STEPS:
             raise RunError(f"no episode of step {step} could be scored. The last error:\n{errors[-1]}")

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from dataflow.admission import Admission
 from rollout.data.prompts import Prompts
@@ -24,6 +25,7 @@ from training.planning.episode_errors import EpisodeErrors
 from training.planning.selection import Selection
 from training.workers.failures import WorkError
 from training.workers.generators import GeneratorPool
+from training.workers.teacher import Teacher
 
 ROWS_NAMED = 10
 
@@ -63,11 +65,13 @@ class Feed:
         curriculum: Curriculum,
         progress: Progress,
         tasks: asyncio.TaskGroup,
+        teacher: Teacher | None = None,
     ) -> None:
         assert inputs.prompts
         config, history = inputs.config, writer.history
         self._config, self._fits, self._writer, self._generators = config, inputs.fits, writer, generators
         self._selection, self._curriculum, self._progress, self._tasks = selection, curriculum, progress, tasks
+        self._teacher = teacher
         self._staleness = config.rollout.max_staleness or 0
         self._groups_per_generator = max(1, config.rollout.max_concurrent // config.rollout.group_size)
         self._admission = Admission(
@@ -158,18 +162,22 @@ class Feed:
         """Cut `admitted` evenly among the generators, and commit all of it at once."""
         count = min(self._generators.shares, len(admitted))
         shares = [admitted[len(admitted) * n // count : len(admitted) * (n + 1) // count] for n in range(count)]
-        written = await asyncio.gather(*(self._play(self._batch(share)) for share in shares))
+        batches, generate = (
+            list(map(self._batch, shares)),
+            partial(self._generators.generate, exclusive=not self._staleness),
+        )
+        written = await asyncio.gather(*(_or_failed(batch, generate(batch)) for batch in batches))
+        if teacher := self._teacher:
+            async with teacher.turn():
+                taught = (
+                    _or_failed(batch, teacher.teach(batch, one)) for batch, one in zip(batches, written, strict=True)
+                )
+                written = await asyncio.gather(*taught)
         self._uncommitted += zip(written, shares, strict=True)
         # Whatever else finishes in this turn of the event loop shares the commit.
         await asyncio.sleep(0)
         self._commit()
         self._admit_early()
-
-    async def _play(self, batch: Batch) -> WrittenBatch:
-        try:
-            return await self._generators.generate(batch, exclusive=not self._staleness)
-        except WorkError as error:
-            return _failed(batch, clipped(str(error), ERROR_LENGTH))
 
     def _batch(self, share: Sequence[_Admitted]) -> Batch:
         rollout, run_id = self._config.rollout, self._writer.record.run_id
@@ -243,6 +251,13 @@ def _may_be_mended(history: History) -> bool:
     """Whether a driver has failed, or begun with other code or settings, since the last step."""
     starts = [(start.code, start.config.get("reward"), start.config.get("rollout")) for start in history.starts[-2:]]
     return history.failed_since_step or starts[0] != starts[-1]
+
+
+async def _or_failed(batch: Batch, work: Awaitable[WrittenBatch]) -> WrittenBatch:
+    try:
+        return await work
+    except WorkError as error:
+        return _failed(batch, clipped(str(error), ERROR_LENGTH))
 
 
 def _failed(batch: Batch, error: str) -> WrittenBatch:

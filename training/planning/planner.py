@@ -1,4 +1,4 @@
-"""Where a step's plan comes from: fresh groups, replayed ones, or both."""
+"""Where a step's plan comes from: fresh groups, replayed ones and demonstrations."""
 
 import asyncio
 from typing import NamedTuple, Protocol
@@ -10,15 +10,26 @@ from storage.ledger import Verdict, write_ledger
 from storage.plan import Plan
 from storage.writer import Writer
 from training.inputs import Inputs
-from training.planning.assembly import make_plan
+from training.planning.assembly import held_out_plan, make_plan
 from training.planning.curriculum import Curriculum
 from training.planning.feed import Feed, FreshGroups
+from training.planning.imitation import Imitated, Imitation
 from training.planning.long_rows import LongRows
 from training.planning.replay import Replay
 from training.planning.selection import Selection
 from training.workers.cluster import RunCluster
 from training.workers.generators import GeneratorPool
 from training.workers.memory import RowsTooLongError
+from training.workers.teacher import Teacher
+from training.workers.trainer import Trainer
+
+
+class Workers(NamedTuple):
+    cluster: RunCluster
+    trainer: Trainer
+    generators: GeneratorPool | None
+    """None if nothing is sampled for training."""
+    teacher: Teacher | None = None
 
 
 class PlanSource(Protocol):
@@ -28,14 +39,7 @@ class PlanSource(Protocol):
     run's resolved one.
     """
 
-    async def start(
-        self,
-        inputs: Inputs,
-        writer: Writer,
-        cluster: RunCluster,
-        generators: GeneratorPool | None,
-        tasks: asyncio.TaskGroup,
-    ) -> None:
+    async def start(self, inputs: Inputs, writer: Writer, workers: Workers, tasks: asyncio.TaskGroup) -> None:
         """Take up where the writer's history ends. That is still whole, and is compacted once the loop runs."""
 
     async def plan(self, step: int) -> tuple[Planned, Plan]:
@@ -60,31 +64,29 @@ class _Draft(NamedTuple):
     cursor: int
     retired: list[str]
     restored: list[str]
+    imitated: Imitated
 
 
 class Planner:
-    """The `PlanSource` of a run that makes its own plans. It owns the feed, curriculum, selection and replay."""
+    """The `PlanSource` of a run that makes its own plans. It owns the parts that supply and judge its groups."""
 
     def __init__(self, inputs: Inputs, folder: Folder, history: History | None) -> None:
         """Checks the queries and the other runs that the config names. `history` is that of a run to resume."""
         config = inputs.config
-        self._selection = Selection(config.train.objective.advantage, inputs.code, config.filter.groups)
+        self._selection = Selection.of(config, inputs.code)
         self._curriculum = Curriculum(config, len(inputs.prompts), history) if inputs.prompts else None
         self._replay = Replay(inputs, self._selection, folder, history) if config.replayed_per_step else None
         if self._replay and not inputs.prompts:
             self._replay.check_offline(history)
         self._feed: Feed | None = None
+        self._imitation: Imitation | None = None
         self._long_rows = LongRows()
 
-    async def start(
-        self,
-        inputs: Inputs,
-        writer: Writer,
-        cluster: RunCluster,
-        generators: GeneratorPool | None,
-        tasks: asyncio.TaskGroup,
-    ) -> None:
+    async def start(self, inputs: Inputs, writer: Writer, workers: Workers, tasks: asyncio.TaskGroup) -> None:
+        cluster, generators = workers.cluster, workers.generators
         self._inputs, self._history, self._progress = inputs, writer.history, cluster.progress
+        if inputs.demonstrations:
+            self._imitation = Imitation(inputs, writer, workers.trainer, cluster.progress)
         for part in (self._replay, self._curriculum):
             for note in part.notes if part else ():
                 cluster.progress.note(note)
@@ -101,6 +103,7 @@ class Planner:
                 curriculum=self._curriculum,
                 progress=cluster.progress,
                 tasks=tasks,
+                teacher=workers.teacher,
             )
 
     async def plan(self, step: int) -> tuple[Planned, Plan]:
@@ -122,7 +125,9 @@ class Planner:
                 "skipped_prompts": float(fresh.skipped),
                 "retired_prompts": self._curriculum.retired if self._curriculum else 0,
             }
-            self._draft = _Draft(step, verdicts, counts, fresh.cursor, retired, restored)
+            imitated = await self._imitation.take(step) if self._imitation else Imitated(self._history.shown)
+            verdicts, counts = verdicts + imitated.verdicts, counts | imitated.counts
+            self._draft = _Draft(step, verdicts, counts, fresh.cursor, retired, restored, imitated)
             return self._write(self._draft)
 
     def plan_without(self, rows: RowsTooLongError) -> tuple[Planned, Plan]:
@@ -133,7 +138,10 @@ class Planner:
         step, verdicts, folder = draft.step, draft.verdicts, self._history.folder
         if warning := self._long_rows.leave_out(folder, step, verdicts):
             self._progress.warn(warning)
-        plan = make_plan(step, self._inputs.config, self._inputs.code, verdicts, draft.counts)
+        config, imitated = self._inputs.config, draft.imitated
+        held_out = {name: held_out_plan(step, config, own) for name, own in imitated.held_out.items()}
+        plan = make_plan(step, config, self._inputs.code, verdicts, draft.counts)
+        plan = plan.model_copy(update={"held_out": held_out})
         planned = Planned(
             step=step,
             plan=plan.write(folder),
@@ -141,6 +149,9 @@ class Planner:
             cursor=draft.cursor,
             retired=draft.retired,
             restored=draft.restored,
+            shown=imitated.cursor,
+            parts=imitated.parts,
+            held_out=[file for own in held_out.values() for file in own.files],
         )
         return planned, plan
 

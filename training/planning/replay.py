@@ -1,22 +1,19 @@
 """Stored groups for each step, from this run or from others."""
 
-import json
 import random
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dataflow.errors import WorkerError
-from rollout.chat import transcripts
-from rollout.chat.template import Chat
-from rollout.model.source import starting_folder
-from rollout.records import Segment, derive_seed
+from rollout.imitation import Rendering, with_tokens
+from rollout.records import derive_seed
 from storage import tables
 from storage.errors import InputError, RunError
-from storage.events import Generated, Part, Pins
+from storage.events import Generated, Part
 from storage.folder import File, Folder
 from storage.groups import COLUMNS, Group, read_groups, summarise
 from storage.history import History, read_record
@@ -46,6 +43,7 @@ class Replay:
         config = inputs.config
         self._selection, self._folder, self._pins = selection, folder, inputs.pins
         self._config, self._seed, self._per_step = config.replay, config.run.seed, config.replayed_per_step
+        self._rendering, self._needs_teacher = inputs.rendering, config.train.objective.teacher_weight > 0
         self._needs_logprobs = config.train.objective.loss != "sft"
         self._query = None if config.replay.query is None else Query(config.replay.query, tables.TRAJECTORIES)
         sources = [folder if name == "self" else Folder(name) for name in config.replay.sources or ["self"]]
@@ -92,14 +90,19 @@ class Replay:
         copied = [part for part in writer.history.parts if part.replayed]
         file_of = {group.id: group.rows[0].file for group in read_groups(self._folder, copied, "")}
         needed = sorted((c for c in self._others if c.group_id not in file_of), key=lambda candidate: candidate.file)
+        rendering, skipped = self._rendering(writer.folder.signer), []
         for start in range(0, len(needed), GROUPS_A_FILE):
             some = needed[start : start + GROUPS_A_FILE]
             try:
-                part = await cluster.apply("copy", copy_groups, some, self._folder, self._pins)
+                part, causes = await cluster.apply("copy", copy_groups, some, self._folder, rendering)
             except WorkerError as error:
                 raise RunError(f"rows could not be copied from {some[0].folder.url}: {error.cause}") from None
             writer.commit(Generated(parts=[part]))
+            skipped += causes
             file_of |= dict.fromkeys((candidate.group_id for candidate in some), part.file)
+        if skipped:
+            message = f"{len(skipped):,} imported conversation(s) are skipped, one because {skipped[0]}."
+            cluster.record_incident("data", None, message)
         self._others = [Candidate(c.group_id, self._folder, file_of[c.group_id]) for c in self._others]
 
     def observe(self, groups: Sequence[Group]) -> None:
@@ -149,6 +152,8 @@ class Replay:
             raise InputError(
                 f'replay.sources: {source.url} holds text with no logprobs, so it needs train.algorithm="sft"'
             )
+        if self._needs_teacher and not any(start.teacher for start in (history.record, *history.starts)):
+            raise InputError(f"replay.sources: {source.url} had no teacher, so its rows cannot be distilled from")
         parts = list(history.parts)
         # Held-out rollouts are trained on only when they are asked for.
         if history.record.command == "eval" or (self._query and "split" in self._query.columns):
@@ -161,45 +166,17 @@ class Replay:
         return found
 
 
-def copy_groups(candidates: Sequence[Candidate], target: Folder, pins: Pins) -> Part:
-    """Write whole groups into `target` as one file. Imported text is tokenised on the way, once."""
+def copy_groups(candidates: Sequence[Candidate], target: Folder, rendering: Rendering) -> tuple[Part, list[str]]:
+    """Write whole groups into `target` as one file. Imported text is tokenised on the way, once.
+
+    Also returns, for each imported row that cannot be trained on, why.
+    """
     wanted: dict[tuple[str, File], list[str]] = {}
     for candidate in candidates:
         wanted.setdefault((candidate.folder.url, candidate.file), []).append(candidate.group_id)
     table = pa.concat_tables(
         tables.read(Folder(url), file).filter(pc.field("group_id").isin(ids)) for (url, file), ids in wanted.items()
     )
-    if table["token_ids"].null_count:
-        chat = Chat.load(str(starting_folder(pins.model, pins.revision)))
-        rows = [new for row in table.to_pylist() for new in _with_tokens(chat, row)]
-        table = pa.Table.from_pylist(rows, tables.TRAJECTORIES)
+    table, skipped = with_tokens(table, rendering) if table["token_ids"].null_count else (table, [])
     file = tables.write(target, tables.new_path("trajectories/train", 0), table)
-    return Part(file=file, rows=len(table), replayed=True)
-
-
-def _with_tokens(chat: Chat, row: dict[str, Any]) -> list[dict[str, Any]]:
-    """An imported row has none yet, and becomes one row for each segment."""
-    if row["token_ids"] is not None:
-        return [row]
-    task, messages = json.loads(row["task"]), json.loads(row["messages"])
-    first = len(task["messages"]) - (task["messages"][-1]["role"] == "assistant")
-    if messages[first:] in ([], [{"role": "assistant", "content": messages[-1]["content"]}]):
-        # A prompt that was dumped as messages has met no template yet.
-        prompt = row["prompt"] if task["is_text"] else chat.render(task["messages"])
-        return [row | _tokens(chat, chat.segment(prompt, transcripts.before_results(row["completion"])))]
-    rows = []
-    for number, segment in enumerate(transcripts.segments(chat, messages, first)):
-        own = {"segment": number, "trajectory_id": f"{row['episode_id']}-{number}"}
-        texts = {"prompt": segment.prompt, "completion": segment.completion}
-        texts["messages"] = json.dumps(segment.messages, ensure_ascii=False)
-        rows.append(row | own | texts | _tokens(chat, segment))
-    return rows
-
-
-def _tokens(chat: Chat, segment: Segment) -> dict[str, Any]:
-    lists = {
-        name: getattr(segment, name)[: chat.context_length]
-        for name in ("token_ids", "loss_mask", "logprobs", "versions")
-    }
-    mask = lists["loss_mask"]
-    return lists | {"prompt_tokens": mask.index(True) if any(mask) else len(mask), "completion_tokens": sum(mask)}
+    return Part(file=file, rows=len(table), replayed=True), skipped

@@ -31,6 +31,21 @@ def held_out_questions() -> list[dict[str, Any]]:
     return _prompts(seed=1, count=96)
 
 
+def demonstrations() -> list[dict[str, Any]]:
+    """Episodes in which both answers are right, for other questions than those above."""
+    rows = []
+    for row in _prompts(seed=2, count=40):
+        env, (question, asking) = Directory(), row["prompt"]
+        env.reset(Prompt("", "", row["prompt"], row=row))
+        card, answering = env.step(row["person"])[0] or []
+        asking, answering = (
+            begun | {"content": f"{begun['content']} {word}."}
+            for begun, word in ((asking, row["person"]), (answering, row["answer"]))
+        )
+        rows.append({"messages": [question, asking, card, answering]})
+    return rows
+
+
 class Directory:
     """Half the reward is for asking for the right card, and half for reading the right city off it."""
 

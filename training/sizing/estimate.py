@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from dataflow.placement import EPISODES, EVALUATOR, GENERATOR, TRAINER, Layout
+from dataflow.placement import EPISODES, EVALUATOR, GENERATOR, TEACHER, TRAINER, Layout
 from storage.errors import InputError
 from training.config.keys import Config
 from training.sizing import GIB, in_gib
@@ -30,6 +30,7 @@ class Workload:
     prompt_tokens: int | None = None
     """Those of the longest prompt, if that is known."""
     eval_prompts: int = 0
+    teacher: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Estimate:
     host: int
     """The host memory of the fullest machine."""
     shortfalls: list[str]
+    teacher: int = 0
 
     @property
     def fits(self) -> bool:
@@ -63,15 +65,26 @@ def estimate(config: Config, workload: Workload, hardware: Hardware) -> Estimate
     ranks, machines = len(layout.roles[TRAINER]), Counter(worker.host for worker in layout.roles[TRAINER])
     per_machine = ranks // len(machines) if len(set(machines.values())) == 1 else ranks
     replicas = choose_replicas(config, workload.folder, workload.context, ranks, per_machine, gpu)
-    rank = rank_memory(config, shape, row, ranks // replicas, gpu)
+    prompt = min(config.data.max_prompt_tokens, workload.prompt_tokens or row)
+    rank = rank_memory(config.replace("data", max_prompt_tokens=prompt), shape, row, ranks // replicas, gpu)
     engine = _engine(config, shape, hardware) if layout.roles[GENERATOR] or layout.roles[EVALUATOR] else None
     generator = _generator(config, workload, hardware, layout, engine)
-    host = max(_hosts(config, shape, layout, rank, generator, engine).values())
+    teacher, hosts = _teacher(config, workload, hardware, row), _hosts(config, shape, layout, rank, generator, engine)
+    for worker in layout.roles[TEACHER]:
+        # On a GPU that it shares, it sleeps in host memory.
+        asleep = teacher.weights * layout.takes_turns(TEACHER)
+        hosts[worker.host] += GPU_WORKER + asleep if gpu else WORKER + teacher.peak
+    host = max(hosts.values())
     shortfalls = list(_on_gpus(config, gpu, layout, rank, generator, engine)) if gpu else []
     if engine and not generator.sequences:
         shortfalls.append(
             f"A generator's cache has no room for one sequence of {row:,} tokens. Its weights take "
             f"{in_gib(generator.weights)}, and rollout.memory_share is {memory_share(config, bool(gpu))}."
+        )
+    if gpu and workload.teacher and (teacher.peak > gpu - GIB or not teacher.sequences):
+        shortfalls.append(
+            f"The teacher needs {in_gib(teacher.peak)} of each of its GPUs, {in_gib(teacher.weights)} of that for its "
+            "weights. Raise teacher.tensor_parallel."
         )
     if hardware.host_bytes and host > hardware.host_bytes:
         shortfalls.append(f"The run needs {in_gib(host)} of this machine's {in_gib(hardware.host_bytes)}.")
@@ -88,6 +101,7 @@ def estimate(config: Config, workload: Workload, hardware: Hardware) -> Estimate
         sequences=generator.sequences,
         host=host,
         shortfalls=shortfalls,
+        teacher=teacher.peak and process + teacher.peak,
     )
 
 
@@ -122,6 +136,18 @@ def _generator(
     episodes = max(steps * config.fresh_per_step * rollout.group_size, workload.eval_prompts * config.eval.samples)
     each = min(rollout.max_concurrent, -(-episodes // len(layout.roles[GENERATOR] or layout.roles[EVALUATOR])))
     return builtin_memory(config, shape, row, memory, bool(hardware.gpus), each, length)
+
+
+def _teacher(config: Config, workload: Workload, hardware: Hardware, row: int) -> GeneratorMemory:
+    """It is a generator with other weights. The builtin engine holds no more for it than a prefill of two rows."""
+    if not workload.teacher:
+        return GeneratorMemory(0, 0, 0)
+    width, shape = config.teacher.tensor_parallel or config.rollout.tensor_parallel, shape_of(workload.teacher)
+    config = config.replace("rollout", tensor_parallel=width).replace("model", lora_rank=0)
+    memory, on_gpu = hardware.gpu_bytes or hardware.host_bytes or 0, bool(hardware.gpus)
+    if _engine(config, shape, hardware) == "vllm":
+        return vllm_memory(config, shape, row, memory, on_gpu)
+    return builtin_memory(config, shape, row, memory, on_gpu, 1, 2 * row)
 
 
 def _on_gpus(

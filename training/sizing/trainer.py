@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from training.config.keys import Config
 from training.sizing.shape import Layer, Shape
 from training.trainer import activations, compiled, heads
-from training.trainer.messages import MICRO_BATCH_TOKENS
+from training.trainer.messages import default_micro_batch_tokens
 
 FLOAT32 = 4
 
@@ -44,7 +44,8 @@ class _Rank:
         self._train, self._shape, self._gpu = config.train, shape, gpu
         self._lora, self._size = config.model.lora_rank, itemsize(config, bool(gpu))
         # A row that is longer than a micro-batch goes alone.
-        self._tokens = max(row, config.train.micro_batch_tokens or MICRO_BATCH_TOKENS["gpu" if gpu else "cpu"])
+        prompt = row if config.data.demonstrations else min(row, config.data.max_prompt_tokens)
+        self._tokens = max(row, config.train.micro_batch_tokens or default_micro_batch_tokens(bool(gpu), prompt))
         self._managed = bool(gpu) or shards > 1 or self._size != FLOAT32
         """Whether FSDP gathers and reduces copies, where a lone float32 rank on a CPU uses the weights themselves."""
         self._sharded = shards > 1

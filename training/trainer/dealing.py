@@ -74,13 +74,15 @@ def deal(folder: Folder, plan: Plan, execution: Execution, trees: bool, width: i
 
 def read_rows(folder: Folder, plan: Plan, numbers: range) -> dict[int, Sequence]:
     places = [(plan.files[row.file], row.row) for row in plan.rows[numbers.start : numbers.stop]]
-    table = tables.take(folder, places, ["token_ids", "loss_mask", "logprobs", "temperature"])
-    rows, columns = {}, (column.to_numpy() for column in table.columns)
-    for number, ids, mask, logprobs, temperature in zip(numbers, *columns, strict=True):
+    is_taught = bool(plan.settings.get("teacher_weight"))
+    names = ["token_ids", "loss_mask", "logprobs", "temperature", *["teacher_logprobs"] * is_taught]
+    rows, columns = {}, (column.to_numpy() for column in tables.take(folder, places, names).columns)
+    for number, ids, mask, logprobs, temperature, *teacher in zip(numbers, *columns, strict=True):
         sampled = np.flatnonzero(mask)
         # Fine-tuning maximises the model's own likelihood, whatever temperature the text was sampled at.
         plain = plan.settings["loss"] == "sft" or not temperature > 0
-        rows[number] = Sequence(ids, sampled, logprobs[sampled], 1.0 if plain else float(temperature))
+        taught = [np.full(len(sampled), np.nan, np.float32) if own is None else own[sampled] for own in teacher]
+        rows[number] = Sequence(ids, sampled, logprobs[sampled], 1.0 if plain else float(temperature), *taught)
     return rows
 
 

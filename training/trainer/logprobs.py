@@ -20,7 +20,9 @@ class Sequence:
     sampled: np.ndarray
     """The indexes of the tokens in the loss."""
     sampler_logprobs: np.ndarray
+    """NaN if nothing sampled them."""
     temperature: float
+    teacher_logprobs: np.ndarray | None = None
 
     @property
     def inputs(self) -> np.ndarray:

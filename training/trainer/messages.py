@@ -1,10 +1,17 @@
 """What the driver and the ranks tell each other."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from storage.folder import File
 
 MICRO_BATCH_TOKENS = {"cpu": 512, "gpu": 8192}
+MOST_ON_A_CPU = 4096
+
+
+def default_micro_batch_tokens(on_gpu: bool, longest_prompt: int) -> int:
+    """Rows share their prompt only within a micro-batch, so a CPU's small ones grow to have room beside it."""
+    grown = max(MICRO_BATCH_TOKENS["cpu"], min(2 * longest_prompt, MOST_ON_A_CPU))
+    return MICRO_BATCH_TOKENS["gpu"] if on_gpu else grown
 
 
 @dataclass(frozen=True)
@@ -28,3 +35,5 @@ class Result:
     finite: bool
     metrics: dict[str, float]
     files: list[File]
+    held_out: dict[str, float] = field(default_factory=dict)
+    """For each of the plan's held-out sets, the sum of its tokens' losses."""

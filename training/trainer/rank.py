@@ -5,11 +5,11 @@ import math
 import os
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import psutil
 import torch
@@ -32,6 +32,8 @@ from training.trainer.optimiser import INDEX, Optimiser, shard_name
 from training.trainer.policy import Policy, local
 from training.trainer.publishing import Publisher
 from training.trainer.step import Step, rehearse
+
+T = TypeVar("T")
 
 
 class Rank:
@@ -120,14 +122,22 @@ class Rank:
         watched = track.modules if track.enabled and plan.step in track.steps else []
         with self._dumps(folder, track, plan.step):
             applied = step.run(self._optimiser, self._starting_model, watch=lambda: self._watch(watched))
+        held_out = {
+            name: Step(self._policy, own, folder, execution, self._check).total_loss()
+            for name, own in plan.held_out.items()
+        }
         everyone: list[Any] | None = [None] * self._ranks if self._rank == 0 else None
-        dist.gather_object(step.observed, everyone)
+        dist.gather_object((step.observed, held_out), everyone)
         if everyone is None:
             return None
-        metrics, arrays = step.summarise(everyone)
-        return Result(
-            applied, all(map(math.isfinite, step.norms)), metrics, tensors.write_step(folder, plan.step, arrays)
-        )
+        metrics, arrays = step.summarise([observed for observed, _ in everyone])
+        files = tensors.write_step(folder, plan.step, arrays)
+        totals = {name: sum(own[name] for _, own in everyone) for name in held_out}
+        return Result(applied, all(map(math.isfinite, step.norms)), metrics, files, totals)
+
+    def prepare(self, work: Callable[[], T] | None) -> T | None:
+        """Do this rank's share of some work on the store."""
+        return work() if work else None
 
     def roll_forward(self, folder: Folder, file: File, execution: Execution, applied: list[bool]) -> None:
         """Take a step again, as its outcome says it was taken."""

@@ -112,14 +112,7 @@ class Step:
             return
         objective, lengths = self.objective, [len(self.rows[n].sampled) for n in batch]
         sequence = torch.as_tensor(np.repeat(np.arange(len(batch)), lengths), device=logprobs.device)
-        tokens = losses.Tokens(
-            logprobs=logprobs,
-            entropy=entropy,
-            old_logprobs=torch.cat([self._old[n] for n in batch]) if batch[0] in self._old else logprobs.detach(),
-            sampler_logprobs=logprobs.new_tensor(np.concatenate([self.rows[n].sampler_logprobs for n in batch])),
-            advantages=logprobs.new_tensor([self._advantages[n] for n in batch])[sequence],
-            sequence=sequence,
-        )
+        tokens = self._tokens(batch, logprobs, entropy, sequence)
         loss, clipped = self._loss(tokens, objective)
         loss = loss * losses.importance_weights(tokens, objective)
         if objective.kl:
@@ -147,6 +140,25 @@ class Step:
         self.observed.rows.update(zip(batch, (array.numpy() for array in arrays), strict=True))
         self.observed.sampled.update({n: self.rows[n].sampled for n in batch})
 
+    def _tokens(self, batch: list[int], logprobs: Tensor, entropy: Tensor, sequence: Tensor) -> losses.Tokens:
+        rows = [self.rows[n] for n in batch]
+        old = torch.cat([self._old[n] for n in batch]) if batch[0] in self._old else logprobs.detach()
+        sampler = logprobs.new_tensor(np.concatenate([row.sampler_logprobs for row in rows]))
+        self.observed.sums["sampled"] += int(sampler.isnan().logical_not().sum())
+        advantages = logprobs.new_tensor([self._advantages[n] for n in batch])[sequence]
+        if weight := self.objective.teacher_weight:
+            teacher = logprobs.new_tensor(np.concatenate([row.teacher_logprobs for row in rows]))
+            advantages = losses.taught(advantages, old, teacher, weight)
+            gaps = old - teacher
+            self.observed.sums["teacher_kl"] += gaps.nansum().item()  # type: ignore[assignment]
+            self.observed.sums["taught"] += int(gaps.isnan().logical_not().sum())
+        # A demonstration had no sampler to correct for.
+        return losses.Tokens(logprobs, entropy, old, torch.where(sampler.isnan(), old, sampler), advantages, sequence)
+
+    def total_loss(self) -> float:
+        """Minus the sum of the logprobs of this rank's rows. Nothing is trained."""
+        return -sum(logprobs.sum().item() for _, logprobs in self._measure(self._policy, self._batches))
+
     def summarise(self, ranks: list[Observed]) -> tuple[dict[str, float], dict[str, np.ndarray]]:
         """The step's metrics and per-token arrays, from what every rank observed."""
         sums: Counter[str] = Counter()
@@ -160,8 +172,10 @@ class Step:
         means = ["entropy", "clip_fraction"] + ["kl"] * bool(self.objective.kl)
         metrics = {"loss": sums["loss"] / updates, "grad_norm": float(np.mean(self.norms or [0.0]))}
         if self.objective.loss != "sft":
-            means.append("logprob_gap")
-            metrics["logprob_gap_max"] = max(observed.largest_gap for observed in ranks) if count else math.nan
+            metrics["logprob_gap"] = sums["logprob_gap"] / (sums["sampled"] or math.nan)
+            metrics["logprob_gap_max"] = max(one.largest_gap for one in ranks) if sums["sampled"] else math.nan
+        if self.objective.teacher_weight:
+            metrics["teacher_kl"] = sums["teacher_kl"] / (sums["taught"] or math.nan)
         metrics |= {name: sums[name] / count if count else math.nan for name in means} | {"trained_tokens": count}
         metrics["rank_busy_fraction"] = self._hand.busy_fraction
         arrays = dict(zip(("logprobs", "entropy", "loss_weight"), values, strict=True))

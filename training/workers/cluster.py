@@ -15,8 +15,8 @@ from dataflow.cluster import Cluster
 from dataflow.errors import WorkerError, WorkerLostError
 from dataflow.group import WorkerGroup
 from dataflow.placement import (
-    EPISODES,
-    MAIN_ROLES,
+    GENERATOR,
+    TEACHER,
     TRAINER,
     Layout,
     Needs,
@@ -100,11 +100,14 @@ class RunCluster:
 
     async def free_workers(self, role: str, share: bool = True) -> list[Worker]:
         """Live workers that could take `role` now. Unless they may `share`, they have no other role."""
+        if role == TEACHER and self.layout.takes_turns(role):
+            hosts = self.assigned[GENERATOR] - self.assigned[TEACHER]
+            return [worker for worker in hosts if self.may_use(worker)]
         found = usable(await asyncio.wrap_future(self.dask.workers()), role)
-        shares_with = set(MAIN_ROLES) - {role} if share and self.layout.shared and role != EPISODES else set()
+        shares_with = self.layout.may_share_with(role) if share else set()
         taken = {worker for name, workers in self.assigned.items() if name not in shares_with for worker in workers}
         free = [worker for worker in found if worker not in taken and worker not in self._refused]
-        if role != TRAINER and not shares_with:
+        if role != TRAINER and TRAINER not in shares_with:
             # The trainer forms again only at its next call, and has first claim on one worker for each dead rank.
             dead = sum(not self.may_use(worker) for worker in self.assigned[TRAINER])
             claimed = trainer_order(free, dead)[:dead]

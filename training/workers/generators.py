@@ -16,6 +16,7 @@ from rollout.player import Batch, WorkerSetup, WrittenBatch
 from rollout.weights.updates import Export, Handover, Update
 from storage import tables
 from storage.errors import RunError
+from storage.events import Part
 from storage.writer import FencedError
 from training.workers.cluster import RunCluster
 from training.workers.episodes import EngineFailure, lend
@@ -69,7 +70,7 @@ class GeneratorPool:
         self.essential = role != EVALUATOR
         """Whether the run ends when these have used up their restarts. Otherwise only their work fails."""
         self.takes_turns = cluster.layout.takes_turns(role)
-        """Whether these share their workers with the trainer."""
+        """Whether these share their workers with another role."""
 
         self._unstarted = list(workers)
         self._generators: list[_Generator] = []
@@ -124,6 +125,15 @@ class GeneratorPool:
             return await self._with_retries(batch, partial(self._lend_for, self._players))
         return await self._with_retries(batch, partial(self._generate_on, exclusive))
 
+    async def teach(self, batch: Batch, part: Part) -> WrittenBatch:
+        """In a pool of teachers: write `part` again with their logprobs. Raises WorkError as `generate` does."""
+
+        async def work(teacher: _Generator, attempt: Batch) -> WrittenBatch:
+            async with teacher.exclusive:
+                return await self._cluster.call(teacher.group, teacher.group[0].teach(attempt, part))
+
+        return await self._with_retries(batch, work)
+
     def are_all_on(self, worker: Worker) -> bool:
         """Whether these take turns with the trainer on `worker`, and there are none elsewhere."""
         return self.takes_turns and all(generator.worker == worker for generator in self._generators)
@@ -138,6 +148,12 @@ class GeneratorPool:
             self.version, self._update, self._asleep = version, update or self._update, False
             await asyncio.gather(*(self._load_on(generator, new) for generator in self._generators))
 
+    async def wake(self) -> None:
+        """With the weights that they had. On a CPU nothing has been moved, so nothing need be called."""
+        async with self._weights_lock:
+            self._asleep = False
+            await asyncio.gather(*(self._load_on(one, None) for one in self._generators if one.worker.gpus))
+
     async def release_export(self) -> None:
         """If they hold a saved model, no newcomer reads its files after this."""
         async with self._weights_lock:
@@ -145,7 +161,7 @@ class GeneratorPool:
                 self._update = None
 
     async def sleep(self) -> None:
-        """Give the GPUs that these share with the trainer over to it."""
+        """Give the GPUs that these share with another role over to it."""
         if self.takes_turns and not self._asleep:
             self._asleep = True
             # A newcomer that is loading its model goes to sleep by itself, once it has.
@@ -268,7 +284,7 @@ class GeneratorPool:
             rank=rank,
             threads=cluster.layout.threads(self._role, worker),
             gpus=worker.gpus,
-            shared=cluster.layout.shared,
+            shared=self.takes_turns,
         )
         generator = _Generator(worker, group)
         try:

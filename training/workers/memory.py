@@ -61,7 +61,8 @@ def row_to_try(inputs: Inputs, micro_batch_tokens: int, on_gpu: bool) -> int:
     On a CPU that can take longer than a step, so it is done only where a reply may outgrow a micro-batch.
     """
     long = on_gpu or inputs.config.rollout.max_new_tokens > micro_batch_tokens
-    return inputs.longest_row if long and inputs.prompts else 0
+    shown = max((found.longest for found in inputs.surveys.values()), default=0) * on_gpu
+    return max(shown, inputs.longest_row if long and inputs.prompts else 0)
 
 
 def does_not_fit(length: int) -> str:

@@ -3,9 +3,11 @@
 import asyncio
 from collections.abc import Iterator, Mapping
 
-from dataflow.placement import EPISODES
+from dataflow.placement import EPISODES, TEACHER
 from rollout.player import WorkerSetup
+from rollout.teacher import TeacherWorker
 from rollout.worker import RolloutWorker
+from storage.events import Pins
 from training.workers.cluster import RunCluster
 from training.workers.episodes import EpisodeWorker
 from training.workers.failures import FailurePolicy
@@ -42,16 +44,23 @@ class RolePools:
             for number in range(count)
         ]
 
+    def add_teacher(self, pins: Pins, tensor_parallel: int, policy: FailurePolicy) -> None:
+        workers, setup = self._cluster.layout.roles[TEACHER], self._setup.for_teacher(pins, tensor_parallel)
+        cls = self._classes.get(TEACHER, TeacherWorker)
+        pool = GeneratorPool(self._cluster, policy, role=TEACHER, workers=workers, cls=cls, setup=setup, grows=False)
+        self._pools[TEACHER] = [pool]
+
     def __getitem__(self, role: str) -> list[GeneratorPool]:
-        return self._pools[role]
+        return self._pools.get(role, [])
 
     def __iter__(self) -> Iterator[GeneratorPool]:
         return (pool for pools in self._pools.values() for pool in pools)
 
     async def start_before_trainer(self) -> None:
-        """Start the pools that take turns with the trainer. vLLM wants its whole share of a GPU free when it starts."""
-        await asyncio.gather(*(pool.start() for pool in self if pool.takes_turns))
-        await self.sleep()
+        """Start the pools that take turns, one after another. vLLM wants its whole share of a GPU free at its start."""
+        for pool in (pool for pool in self if pool.takes_turns):
+            await pool.start()
+            await pool.sleep()
 
     async def start(self) -> None:
         await asyncio.gather(*(pool.start() for pool in self))

@@ -15,7 +15,7 @@ from storage.plan import Plan
 from storage.writer import Writer
 from training.algorithms.presets import Objective
 from training.inputs import Inputs
-from training.trainer.messages import MICRO_BATCH_TOKENS, PolicySetup, Result
+from training.trainer.messages import PolicySetup, Result, default_micro_batch_tokens
 from training.workers.cluster import RunCluster
 from training.workers.failures import FailurePolicy, out_of_memory
 from training.workers.memory import MemoryLimits, does_not_fit, row_to_try, trained_lengths
@@ -57,11 +57,8 @@ class Trainer:
         self._packing: Literal["trees", "rows"] = "trees"
         self._workers = by_machine(cluster.layout.roles[TRAINER])
         self._wanted = len(self._workers)
-        self.micro_batch_tokens = (
-            config.train.micro_batch_tokens or MICRO_BATCH_TOKENS["gpu" if self._workers[0].gpus else "cpu"]
-        )
         self._replicas = Replicas(inputs, self._workers, last)
-        self._untried = row_to_try(inputs, self.micro_batch_tokens, on_gpu=bool(self._workers[0].gpus))
+        self._untried = row_to_try(inputs, self._micro_batch_tokens(0), on_gpu=bool(self._workers[0].gpus))
         self._asleep = False
         self._memory = MemoryLimits()
         self._past_memory = MemoryLimits()
@@ -99,7 +96,9 @@ class Trainer:
         self._workers = by_machine(self._cluster.layout.roles[TRAINER][: execution.ranks])
         self._wanted, self._replicas.wanted = execution.ranks, execution.replicas
 
-    async def train(self, planned: Planned, required: Execution | None = None) -> tuple[Result, Execution]:
+    async def train(
+        self, planned: Planned, longest_prompt: int, required: Execution | None
+    ) -> tuple[Result, Execution]:
         """Take a committed step, executed as `required` or else as the config says. Also returns how it was.
 
         Raises RowsTooLongError if no size of micro-batch lets it fit in memory.
@@ -110,7 +109,7 @@ class Trainer:
             own = Execution(
                 ranks=len(group),
                 threads=threads,
-                micro_batch_tokens=self.micro_batch_tokens,
+                micro_batch_tokens=self._micro_batch_tokens(longest_prompt),
                 packing=self._packing,
                 balanced=True,
             )
@@ -122,6 +121,19 @@ class Trainer:
             return result, execution
 
         return await self.with_recovery(work)
+
+    async def share_out(
+        self, work_on: Callable[[Sequence[Any]], Callable[[], T]], items: Sequence[Any], fewest: int
+    ) -> list[T]:
+        """Cut `items` into shares of at least `fewest`, and have a rank do the work on each. It needs no device."""
+
+        async def work(group: WorkerGroup) -> list[T]:
+            count = max(1, min(len(group), len(items) // fewest))
+            shares = [work_on(items[len(items) * n // count : len(items) * (n + 1) // count]) for n in range(count)]
+            call = group.prepare(Each([*shares, *[None] * (len(group) - count)]))
+            return (await self._cluster.call(group, call))[:count]
+
+        return await self.with_recovery(work, wake=False)
 
     async def sleep(self) -> None:
         """Give the GPUs that the ranks share with generators over to them, until the next call that needs them."""
@@ -162,6 +174,10 @@ class Trainer:
     def record_incident(self, message: str, recovered_in: float | None = None) -> None:
         self._cluster.record_incident(TRAINER, None, message, recovered_in)
 
+    def _micro_batch_tokens(self, longest_prompt: int) -> int:
+        given, on_gpu = self._config.train.micro_batch_tokens, bool(self._workers[0].gpus)
+        return given or default_micro_batch_tokens(on_gpu, longest_prompt)
+
     def _shares_gpus(self) -> bool:
         return self._cluster.layout.shared and bool(self._workers[0].gpus)
 
@@ -197,7 +213,7 @@ class Trainer:
         possible = {"ranks": len(self._workers), "replicas": self._replicas.among(len(self._workers))}
         return execution.model_copy(update=possible | {"micro_batch_tokens": tokens, "packing": packing})
 
-    async def with_recovery(self, work: Callable[[WorkerGroup], Awaitable[T]]) -> T:
+    async def with_recovery(self, work: Callable[[WorkerGroup], Awaitable[T]], wake: bool = True) -> T:
         """Do `work` on ranks that are current. After each failure that the policy allows, form them and try again."""
         failed_at, losses = None, 0
         while True:
@@ -210,7 +226,7 @@ class Trainer:
                     message = f"formed again with {len(group)} rank(s)"
                     self.record_incident(message, recovered_in=time.monotonic() - failed_at)
                     failed_at = None
-                if self._asleep:
+                if self._asleep and wake:
                     await self._cluster.call(group, group.wake())
                     self._asleep = False
                 return await work(group)

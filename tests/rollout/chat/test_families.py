@@ -7,6 +7,7 @@ from functools import cache
 import pytest
 
 from rollout.chat import transcripts
+from rollout.records import Demonstration, Prompt
 from rollout.rows import sample_of
 from tests.rollout.chat.families import (
     ARGUMENTS,
@@ -336,7 +337,7 @@ def test_a_conversation_from_elsewhere_trains_its_replies_and_their_ends_and_no_
     chat, family = chat_of(name), BY_TEMPLATE[name]
     call = {"role": "assistant", "content": "", "tool_calls": [{"function": FUNCTION}]}
     messages = [ASK, call, RESULT, *[{"role": "assistant", "content": "Three."}, AGAIN] * 2]
-    segments = transcripts.segments(chat, messages, 1, schemas())
+    segments = transcripts.segments(chat, Demonstration(Prompt("", "", messages[:1], tools=schemas()), messages[1:]))
     trained = chat.decode(sampled(*segments))
     assert (family.call or FALLBACK) + (family.call_end or family.end) in trained
     assert trained.count("Three." + family.end) == 2

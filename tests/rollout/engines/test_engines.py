@@ -92,6 +92,16 @@ def test_logprobs_match_a_plain_forward_pass(engine, run):
         assert error(tiny.model(), prompt, completion, 0.6) < 2e-4
 
 
+def assert_scores(engine, net, run):
+    asked = [Scored(ids, [1, *range(3, len(ids))]) for ids in PROMPTS]
+    for (ids, positions), found in zip(asked, run(engine.score(asked)), strict=True):
+        assert found == pytest.approx([tiny.logprobs(net, ids)[at - 1].item() for at in positions], abs=2e-4)
+
+
+def test_it_scores_tokens_that_it_is_given(engine, run):
+    assert_scores(engine, tiny.model(), run)
+
+
 def test_it_says_which_requests_are_queued(name, run, tmp_path):
     engine, heard = build(name, tiny.save(tmp_path / "model"), max_batch=1), {0: [], 1: []}
 
@@ -295,6 +305,7 @@ def test_builtin_is_exact_for(builtin, kind, changes, run, tmp_path):
     run(engine.update(1, weights_of(new, tmp_path)))
     for prompt, completion in zip(PROMPTS, run(together(engine, PROMPTS, max_new_tokens=12, temperature=0.6))):
         assert error(new, prompt, completion, 0.6) < 2e-4
+    assert_scores(engine, new, run)
     run(engine.close())
 
 

@@ -1,0 +1,115 @@
+"""Demonstrations and imported conversations, rendered into rows that the trainer can read."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from rollout.chat import transcripts
+from rollout.chat.template import Chat
+from rollout.model.source import starting_folder
+from rollout.records import Demonstration, Prompt, Segment
+from rollout.rows import prompt_columns, segment_columns
+from storage import tables
+from storage.errors import InputError
+from storage.events import Part
+from storage.folder import Folder
+from storage.groups import Group, group_id, summarise
+
+
+@dataclass(frozen=True)
+class Rendering:
+    """How one driver's workers turn conversations into tokens."""
+
+    driver: str
+    """A worker keeps the tokenizer that it loaded for this one."""
+    model: str
+    revision: str | None
+    template: str | None
+    template_args: str
+    """As JSON."""
+    limit: int
+
+
+class Shown(NamedTuple):
+    """A demonstration at its position in the stream of them."""
+
+    position: int
+    epoch: int
+    demonstration: Demonstration
+
+
+class WrittenDemonstrations(NamedTuple):
+    part: Part
+    groups: list[Group]
+    too_long: int
+    refused: dict[int, str]
+    """By position, why the chat template could not render it."""
+
+
+def write_demonstrations(
+    folder: Folder, rendering: Rendering, path: str, prefix: str, split: str, shown: Sequence[Shown]
+) -> WrittenDemonstrations:
+    """Each is a group of one episode, whose ids begin with `prefix`."""
+    chat, rows, too_long, refused = _chat(rendering), [], 0, {}
+    for position, epoch, demonstration in shown:
+        try:
+            segments = transcripts.segments(chat, demonstration, rendering.limit)
+        except transcripts.TooLongError:
+            too_long += 1
+        except InputError as error:
+            refused[position] = str(error)
+        else:
+            group = group_id(prefix, position)
+            shared = {"run_id": folder.run_id, "split": split, "epoch": epoch, "position": position, "sample": 0}
+            shared |= {"group_id": group, "episode_id": f"{group}-0"} | prompt_columns(demonstration.prompt)
+            shared |= {"min_version": None, "max_version": None}
+            rows += [segment_columns(f"{group}-0", n, segment) | shared for n, segment in enumerate(segments)]
+    table = pa.Table.from_pylist(rows, tables.TRAJECTORIES)
+    part = Part(file=tables.write(folder, path, table), rows=len(rows))
+    return WrittenDemonstrations(part, summarise(part, table, prefix), too_long, refused)
+
+
+def with_tokens(table: pa.Table, rendering: Rendering) -> tuple[pa.Table, list[str]]:
+    """`table` with a row for each segment of its imported rows, which have no tokens yet.
+
+    One that cannot be trained on gets an empty list of them. Also returns why, for each of those.
+    """
+    rows, causes = [], []
+    for row in table.to_pylist():
+        if row["token_ids"] is not None:
+            rows.append(row)
+            continue
+        try:
+            segments = _segments_of_import(_chat(rendering), row, rendering.limit)
+        except InputError as error:
+            causes.append(str(error))
+            rows.append(row | {"token_ids": [], "loss_mask": [], "logprobs": [], "completion_tokens": 0})
+            continue
+        kept = {name: row[name] for name in ("min_version", "max_version", "finish_reason")}
+        rows += [row | segment_columns(row["episode_id"], n, segment) | kept for n, segment in enumerate(segments)]
+    return pa.Table.from_pylist(rows, tables.TRAJECTORIES), causes
+
+
+def _segments_of_import(chat: Chat, row: dict[str, Any], limit: int) -> list[Segment]:
+    task, messages = json.loads(row["task"]), json.loads(row["messages"])
+    prompt = Prompt(row["prompt_id"], row["dataset"], task["messages"])
+    begun = prompt.messages[-1]["content"] if prompt.messages[-1]["role"] == "assistant" else None
+    replies = messages[len(prompt.messages) - (begun is not None) :]
+    if replies in ([], [{"role": "assistant", "content": messages[-1]["content"]}]):
+        # A prompt that was dumped as messages has met no template yet.
+        text = row["prompt"] if task["is_text"] else chat.render(prompt.messages)
+        segment = transcripts.of_text(chat, text, row["completion"], limit)
+        segment.prompt, segment.messages = row["prompt"], messages
+        return [segment]
+    replies[0] |= {"content": replies[0]["content"].removeprefix(begun or "")}
+    return transcripts.segments(chat, Demonstration(prompt, replies), limit)
+
+
+@lru_cache(1)
+def _chat(rendering: Rendering) -> Chat:
+    folder = str(starting_folder(rendering.model, rendering.revision))
+    return Chat.load(folder, rendering.template, json.loads(rendering.template_args))

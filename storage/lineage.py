@@ -1,0 +1,47 @@
+"""A run as the name of a model: RUN for its newest, RUN@12 for a step's, and RUN@best."""
+
+import re
+from typing import Literal
+
+from storage.errors import InputError
+from storage.events import Parent
+from storage.folder import Folder
+from storage.history import History, read_record
+
+_AT = re.compile(r"(.+?)/*@(\w+)")
+
+
+def model_of(history: History, step: int | Literal["best"] | None) -> tuple[int, str]:
+    """The step and the folder of a run's newest model, its best, or that of `step`. Step 0's may be a hub id."""
+    url, models, pins = history.folder.url, history.saved["model"], history.record.pins
+    if step == "best" and (step := history.best()) is None:
+        raise InputError(f"{url} has no evaluation, so it has no best model")
+    if step == 0 and pins:
+        return 0, pins.model
+    if not models:
+        raise InputError(f"{url} has no model yet: one is written at the last step, and every eval.every")
+    step = max(models) if step is None else int(step)
+    if step not in models:
+        raise InputError(f"{url} has no model of step {step}; it has {', '.join(map(str, sorted(models)))}")
+    return step, f"{url}/{models[step].path}"
+
+
+def without_step(name: str) -> str:
+    return found[1] if (found := _AT.fullmatch(name)) else name
+
+
+def resolve(name: str) -> tuple[str, str | None, Parent | None]:
+    """The model that `name` means, with its hub revision if that is fixed, and the run that it comes from if any."""
+    found = _AT.fullmatch(name)
+    readings: list[tuple[str, str | None]] = [(name, None), *([(found[1], found[2])] if found else [])]
+    for url, at in readings:
+        if read_record(folder := Folder(url)):
+            if not (at is None or at == "best" or at.isdecimal()):
+                raise InputError(f"after the @ of {name} comes a step's number, or best")
+            history = History(folder, check=False)
+            step, model = model_of(history, None if at is None else "best" if at == "best" else int(at))
+            revision = history.record.pins.revision if history.record.pins and not step else None
+            return model, revision, Parent(run=folder.url, run_id=history.record.run_id, step=step)
+    if found and not Folder(name).names():
+        raise InputError(f"{found[1]} is not a run directory, and only a run takes @{found[2]}")
+    return name, None, None

@@ -1,0 +1,90 @@
+"""What is found out about a run's demonstrations before it starts, by rendering some from all over the set."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import groupby
+from operator import itemgetter
+
+from rollout.chat import transcripts
+from rollout.chat.dialect import REASONING_FIELDS
+from rollout.chat.template import Chat
+from rollout.data.demonstrations import Demonstrations
+from rollout.data.order import plain_order
+from rollout.records import Demonstration, Segment
+from storage.errors import InputError
+
+TRIED = 500
+SECONDS = 5
+"""After this long the survey ends, as soon as it has found one that can be trained on."""
+
+
+@dataclass
+class DemonstrationSurvey:
+    count: int
+    limit: int
+    tried: int = 0
+    too_long: int = 0
+    refusals: list[str] = field(default_factory=list)
+    longest: int = 0
+    has_tools: bool = False
+    example: str = ""
+    """One that can be trained on, with the tokens of the loss in brackets."""
+    unshown_thought: str | None = None
+    """Where there is reasoning that the chat template leaves out."""
+
+    def notes(self, key: str) -> Iterator[str]:
+        of = f"of the {self.tried:,} conversations{' tried' * (self.tried < self.count)} of {key}"
+        if self.too_long:
+            yield f"{self.too_long:,} {of} have over {self.limit:,} tokens, and are skipped."
+        if self.refusals:
+            yield f"{len(self.refusals):,} {of} cannot be rendered, and are skipped. One is {self.refusals[0]}"
+        if self.unshown_thought:
+            yield (
+                f"{self.unshown_thought} has reasoning that this model's chat template does not show, so it is not "
+                "trained on. To train on it, put it in the reply's content."
+            )
+
+
+def survey(
+    key: str, found: Demonstrations, read: Callable[[Demonstrations, int], Demonstration], chat: Chat, limit: int
+) -> DemonstrationSurvey:
+    """Raises InputError if none of those tried can be trained on."""
+    result, began = DemonstrationSurvey(len(found), min(limit, chat.context_length)), time.monotonic()
+    for index in plain_order(len(found), 1, 0)[:TRIED].tolist():
+        if time.monotonic() > began + (SECONDS if result.example else math.inf):
+            break
+        result.tried += 1
+        try:
+            segments = transcripts.segments(chat, shown := read(found, index), limit)
+        except transcripts.TooLongError:
+            result.too_long += 1
+        except InputError as error:
+            result.refusals.append(f"{found.where(index)}: {error}")
+        else:
+            result.example = result.example or _marked(chat, segments[-1])
+            result.has_tools |= bool(shown.prompt.tools)
+            result.longest = max(result.longest, *(len(segment.token_ids) for segment in segments))
+            if not result.unshown_thought and _loses_a_thought(shown, segments):
+                result.unshown_thought = found.where(index)
+    if not result.example:
+        raise InputError(
+            result.refusals[0]
+            if result.refusals
+            else f"every conversation of {key} is too long: data.max_demonstration_tokens is {limit:,} and the "
+            f"context is {chat.context_length:,}"
+        )
+    return result
+
+
+def _marked(chat: Chat, segment: Segment) -> str:
+    runs = groupby(zip(segment.loss_mask, segment.token_ids, strict=True), itemgetter(0))
+    return "".join(("⟦{}⟧" if trained else "{}").format(chat.decode([n for _, n in run])) for trained, run in runs)
+
+
+def _loses_a_thought(shown: Demonstration, segments: list[Segment]) -> bool:
+    trained = "".join(segment.completion for segment in segments)
+    replies = (reply for reply in shown.replies if reply["role"] == "assistant" and reply.get("weight") != 0)
+    thoughts = (reply[key] for reply in replies for key in REASONING_FIELDS if isinstance(reply.get(key), str))
+    return any(thought.strip() not in trained for thought in thoughts)
