@@ -10,6 +10,7 @@ from benchmarks.measure import Options, Row
 BENCHMARKS = {
     "long": "steps:long",
     "short": "steps:short",
+    "sft": "fine_tuning:compare",
     "decode": "decode:compare",
     "async": "pipeline:asynchronous",
     "overhead": "pipeline:overhead",
@@ -21,14 +22,14 @@ BENCHMARKS = {
     "loading": "ranks:loading",
     "gpu": "gpu:compare",
 }
-ON_REQUEST = {"rollouts": "learning:rollouts", "chaos": "chaos:full"}
+ON_REQUEST = {"rollouts": "learning:rollouts", "distill": "learning:distilling", "chaos": "chaos:full"}
 
 
 def main() -> None:
     known = BENCHMARKS | ON_REQUEST
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "names", nargs="*", metavar="NAME", help=f"of {', '.join(known)}; by default all but the last two"
+        "names", nargs="*", metavar="NAME", help=f"of {', '.join(known)}; by default all but the last three"
     )
     parser.add_argument("--repeats", type=int, default=3, help="runs, or seeds, of each")
     parser.add_argument("--prompts", help="for long and decode: JSON lines with a question, such as GSM8K's")

@@ -1,0 +1,107 @@
+"""A step of fine-tuning, beside TRL's SFTTrainer: the same model, dtype, threads, conversations and tokens in the loss."""
+
+import json
+import random
+import shutil
+import statistics
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks import tasks
+from benchmarks.measure import MODEL, Options, Row, apart
+
+BATCH, STEPS, LR = 8, 2, 2e-5
+WORDS = [
+    "always",
+    "answer",
+    "each",
+    "question",
+    "briefly",
+    "and",
+    "politely",
+    "check",
+    "your",
+    "sums",
+    "before",
+    "you",
+    "give",
+    "the",
+    "total",
+]
+TRL_WAYS: dict[str, dict[str, Any]] = {
+    "single rows": {"per_device_train_batch_size": 1},
+    "padded rows": {"per_device_train_batch_size": 4},
+    "no padding": {"per_device_train_batch_size": 4, "padding_free": True, "max_length": None},
+}
+
+
+def compare(options: Options) -> Iterator[Row]:
+    """TRL is tried once in each of its ways, and repeated in the fastest."""
+    for name, shared_words in (("a shared system prompt", 500), ("nothing shared", 0)):
+        path, folder = options.scratch / "conversations.jsonl", str(options.scratch / "run")
+        path.write_text("".join(json.dumps(row) + "\n" for row in conversations(options, shared_words)))
+        tried = {way: apart(with_trl, str(path), folder, way) for way in TRL_WAYS}
+        print(f"{name}, TRL:", *(f"{way} {seconds:.1f} s;" for way, (seconds, _) in tried.items()), flush=True)
+        best = min(tried, key=tried.__getitem__)
+        ours = [apart(with_rollbook, str(path), folder) for _ in range(options.repeats)]
+        theirs = [tried[best], *(apart(with_trl, str(path), folder, best) for _ in range(options.repeats - 1))]
+        # TRL also trains on the newline after a turn's end.
+        assert abs(ours[0][1] - theirs[0][1]) < 0.1 * theirs[0][1], f"the losses differ: {ours[0][1]}, {theirs[0][1]}"
+        yield Row(f"fine-tuning step, {name}", "s", [s for s, _ in ours], f"TRL, {best}", [s for s, _ in theirs])
+
+
+def conversations(options: Options, shared_words: int) -> Iterator[dict[str, Any]]:
+    """With no shared words, each has a system prompt of its own, so that the template adds none."""
+    chance = random.Random(0)
+    shared = " ".join(chance.choices(WORDS, k=shared_words))
+    for number, question in enumerate(tasks.word_problems(options.prompts)[: BATCH * STEPS]):
+        system = shared or f"{number}: {' '.join(chance.choices(WORDS, k=10))}"
+        answer = " ".join(chance.choices(WORDS, k=chance.randint(20, 80)))
+        prompt = [{"role": "system", "content": system}, {"role": "user", "content": question}]
+        yield {"prompt": prompt, "completion": [{"role": "assistant", "content": answer}]}
+
+
+def with_rollbook(path: str, folder: str) -> tuple[float, float]:
+    """The seconds of a step after the first, rendering included, and the first step's loss."""
+    import training
+
+    data = {"demonstrations": path, "shuffle": False, "holdout": 0}
+    train = {"prompts_per_step": BATCH, "lr": LR}
+    metrics = training.start({"run.dir": folder, "model.name": MODEL, "data": data, "train": train}).wait().metrics()
+    shutil.rmtree(folder)
+    return metrics.seconds[1:].mean(), metrics.loss[0]
+
+
+def with_trl(path: str, folder: str, way: str) -> tuple[float, float]:
+    """The same. Its tokenising comes before the first step, and is not timed."""
+    from datasets import Dataset
+    from transformers import TrainerCallback
+    from trl import SFTConfig, SFTTrainer
+
+    ends = []
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+            ends.append(time.perf_counter())
+
+    config = SFTConfig(
+        output_dir=f"{folder}-trl",
+        use_cpu=True,
+        bf16=False,
+        model_init_kwargs={"dtype": "float32"},
+        gradient_checkpointing=False,
+        loss_type="chunked_nll",
+        learning_rate=LR,
+        num_train_epochs=1,
+        gradient_accumulation_steps=BATCH // TRL_WAYS[way]["per_device_train_batch_size"],
+        train_sampling_strategy="sequential",
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        **TRL_WAYS[way],
+    )
+    rows = Dataset.from_list(list(map(json.loads, Path(path).read_text().splitlines())))
+    (trainer := SFTTrainer(MODEL, config, train_dataset=rows, callbacks=[Clock()])).train()
+    return statistics.fmean(b - a for a, b in zip(ends, ends[1:], strict=False)), trainer.state.log_history[0]["loss"]
