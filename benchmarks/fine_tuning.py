@@ -1,4 +1,4 @@
-"""A step of fine-tuning, beside TRL's SFTTrainer: the same model, dtype, threads, conversations and tokens in the loss."""
+"""A step of fine-tuning, beside TRL's SFTTrainer: the same model, dtype, threads and conversations."""
 
 import json
 import random
@@ -6,6 +6,7 @@ import shutil
 import statistics
 import time
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -13,23 +14,7 @@ from benchmarks import tasks
 from benchmarks.measure import MODEL, Options, Row, apart
 
 BATCH, STEPS, LR = 8, 2, 2e-5
-WORDS = [
-    "always",
-    "answer",
-    "each",
-    "question",
-    "briefly",
-    "and",
-    "politely",
-    "check",
-    "your",
-    "sums",
-    "before",
-    "you",
-    "give",
-    "the",
-    "total",
-]
+WORDS = ("always", "answer", "each", "question", "briefly", "and", "check", "your", "sums", "before", "the", "total")
 TRL_WAYS: dict[str, dict[str, Any]] = {
     "single rows": {"per_device_train_batch_size": 1},
     "padded rows": {"per_device_train_batch_size": 4},
@@ -92,7 +77,6 @@ def with_trl(path: str, folder: str, way: str) -> tuple[float, float]:
         bf16=False,
         model_init_kwargs={"dtype": "float32"},
         gradient_checkpointing=False,
-        loss_type="chunked_nll",
         learning_rate=LR,
         num_train_epochs=1,
         gradient_accumulation_steps=BATCH // TRL_WAYS[way]["per_device_train_batch_size"],
@@ -104,4 +88,4 @@ def with_trl(path: str, folder: str, way: str) -> tuple[float, float]:
     )
     rows = Dataset.from_list(list(map(json.loads, Path(path).read_text().splitlines())))
     (trainer := SFTTrainer(MODEL, config, train_dataset=rows, callbacks=[Clock()])).train()
-    return statistics.fmean(b - a for a, b in zip(ends, ends[1:], strict=False)), trainer.state.log_history[0]["loss"]
+    return statistics.fmean(b - a for a, b in pairwise(ends)), trainer.state.log_history[0]["loss"]

@@ -27,6 +27,11 @@ class Split:
         return self.values[len(self.values) * rank // size : len(self.values) * (rank + 1) // size]
 
 
+TASK_NAMES = {"generate": "generate_text", "score": "scoring", "seal": "persist", "teach": "teacher"}
+TASK_NAMES |= dict.fromkeys(("hand_over", "snapshot", "write"), "publish_weights")
+"""By method, where it differs. The dashboard takes a task's colour from a hash of its name, and these lie apart."""
+
+
 class Each(Split):
     """An argument of which each rank gets one item."""
 
@@ -120,7 +125,7 @@ class WorkerGroup:
         owner, _, name = path.rpartition(".")
         key, known = self._keys[rank], self._async_methods[rank]
         known[""] = self.ready.result()[rank]
-        task = partial(self._cluster.task, self.workers[rank], self._role, rank, name)
+        task = partial(self._cluster.task, self.workers[rank], self._role, rank, TASK_NAMES.get(name, name))
         call = partial(task, host.call, key, path, cloudpickle.dumps(self._shares(rank, args, kwargs)))
         if name not in known.get(owner, ()):
             async with self._turns[rank]:

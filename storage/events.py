@@ -21,7 +21,7 @@ class Stored(BaseModel):
 
 
 class Parent(Stored):
-    """The run that a model comes from."""
+    """The run and the step that a model or a fork comes from."""
 
     run: str
     run_id: str
@@ -67,9 +67,13 @@ class Record(Origin):
     format: int = FORMAT
     run_id: str = Field(default_factory=lambda: secrets.token_hex(4))
     command: str = "train"
-    """What made the run: train, eval, reproduce, rescore or import."""
+    """What made the run: train, eval, fork, reproduce, rescore or import."""
     source: str | None = None
-    """What it was reproduced, rescored or imported from."""
+    """What it was forked, reproduced, rescored or imported from."""
+    parent: Parent | None = None
+    """For a fork, the last step that it shares with its source."""
+    without: str | None = None
+    """For a reproduction, the query whose rows were left out."""
     pins: Pins | None = None
     time: float = Field(default_factory=time.time)
     signed: bool = False
@@ -78,7 +82,7 @@ class Record(Origin):
     @property
     def trains(self) -> bool:
         """Whether its steps come one after another, and training can go on from them."""
-        return self.command in ("train", "reproduce")
+        return self.command in ("train", "fork", "reproduce")
 
 
 class Missing(NamedTuple):

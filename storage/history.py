@@ -1,5 +1,6 @@
 """A run's two logs, folded into what they have committed."""
 
+import copy
 import json
 import math
 import shlex
@@ -201,6 +202,15 @@ class History:
         self.incidents = [incident for incident in self.incidents if incident.step > through]
         self._compacted_paths.extend(map(hash, paths.difference(file.path for file in self.files())))
         self._compacted_through = max(self._compacted_through, through)
+
+    def as_of(self, step: int) -> "History":
+        """A view for rolling forward to an earlier `step`, with no checkpoint or model that is later."""
+        past = copy.copy(self)
+        past.step, past.cursor, past.shown = (
+            (step, self.plans[step].cursor, self.plans[step].shown) if step else (0, 0, 0)
+        )
+        past.saved = {what: {at: one for at, one in saved.items() if at <= step} for what, saved in self.saved.items()}
+        return past
 
     @property
     def origin(self) -> events.Origin:

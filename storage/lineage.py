@@ -14,16 +14,21 @@ _AT = re.compile(r"(.+?)/*@(\w+)")
 def model_of(history: History, step: int | Literal["best"] | None) -> tuple[int, str]:
     """The step and the folder of a run's newest model, its best, or that of `step`. Step 0's may be a hub id."""
     url, models, pins = history.folder.url, history.saved["model"], history.record.pins
-    if step == "best" and (step := history.best()) is None:
-        raise InputError(f"{url} has no evaluation, so it has no best model")
-    if step == 0 and pins:
+    number = max(models, default=history.step) if step is None else step_of(history, step)
+    if step is not None and not number and pins:
         return 0, pins.model
-    if not models:
-        raise InputError(f"{url} has no model yet: one is written at the last step, and every eval.every")
-    step = max(models) if step is None else int(step)
-    if step not in models:
-        raise InputError(f"{url} has no model of step {step}; it has {', '.join(map(str, sorted(models)))}")
-    return step, f"{url}/{models[step].path}"
+    if number not in models:
+        has = f"no model of step {number}; it has {', '.join(map(str, sorted(models)))}"
+        has = has if models else "no model yet: one is written at the last step, and every eval.every"
+        export = f". To make it: rollbook export model {url} --step {number} --out DIR"
+        raise InputError(f"{url} has {has}{export * (history.record.trains and 0 < number <= history.step)}")
+    return number, f"{url}/{models[number].path}"
+
+
+def step_of(history: History, step: int | Literal["best"]) -> int:
+    if (number := history.best() if step == "best" else step) is None:
+        raise InputError(f"{history.folder.url} has no evaluation, so it has no best model")
+    return number
 
 
 def without_step(name: str) -> str:

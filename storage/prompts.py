@@ -1,7 +1,9 @@
 """How each prompt of a run has fared."""
 
+import json
 from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
@@ -25,6 +27,22 @@ def attempts(folder: Folder, parts: Iterable[Part]) -> pd.DataFrame:
                 _by_group(pa.concat_tables(pool.map(lambda f: tables.read(folder, f, columns=_COLUMNS), some)))
             )
     return pd.concat(frames, ignore_index=True).sort_values("position", kind="stable", ignore_index=True)
+
+
+def texts(folder: Folder, parts: Iterable[Part], groups: pd.DataFrame) -> dict[str, str]:
+    """By prompt. Only the file in which each was first drawn is read."""
+    firsts, found = set(groups.drop_duplicates("prompt_id").position), dict[str, str]()
+    for part in (part for part in parts if not firsts.isdisjoint(part.positions)):
+        table = tables.read(folder, part.file, columns=["prompt_id", "task", "prompt"])
+        new = {name: row for row, name in enumerate(table["prompt_id"].to_pylist()) if name not in found}
+        found |= {row["prompt_id"]: text_of(row) for row in table.take(pa.array(new.values(), pa.int64())).to_pylist()}
+    return found
+
+
+def text_of(row: dict[str, Any]) -> str:
+    """What the user last said in a row's prompt, without the chat template."""
+    messages = json.loads(row["task"])["messages"] if row["task"] else []
+    return next((str(message["content"]) for message in reversed(messages) if message["role"] == "user"), row["prompt"])
 
 
 def _by_group(table: pa.Table) -> pd.DataFrame:

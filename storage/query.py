@@ -3,10 +3,12 @@
 passed and completion_tokens < 200
 0 < reward <= 1 or finish_reason in ["length", "error"]
 "Paris" in completion and components["format"] > 0 and error is None
+matches(completion, "(?i)as an ai") and row["level"] > 3
 """
 
 import ast
 import functools
+import warnings
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from storage.errors import InputError, nearest
+from storage.json_cells import values_at
 
 MAX_LENGTH = 10_000
 _COMPARISONS = {
@@ -27,6 +30,7 @@ _COMPARISONS = {
     ast.GtE: pc.greater_equal,
 }
 _ARITHMETIC = {ast.Add: pc.add, ast.Sub: pc.subtract, ast.Mult: pc.multiply, ast.Div: pc.divide}
+_JSON_COLUMNS = ("row", "task", "messages", "tools")
 _WORDS = {"true": True, "false": False, "null": None}
 _NO_NUMBER = pa.scalar(None, pa.float64())
 
@@ -46,7 +50,9 @@ class Query:
         self.text, self._schema = text, schema
         self.columns: list[str] = []
         try:
-            self._tree = ast.parse(f"({text.strip()}\n)", mode="eval").body
+            # Python would warn of the \d in a pattern.
+            with warnings.catch_warnings(action="ignore"):
+                self._tree = ast.parse(f"({text.strip()}\n)", mode="eval").body
             # This finds the columns, and has Arrow check the types.
             self.rows(pa.table({field.name: pa.nulls(1, field.type) for field in schema}))
         except InputError:
@@ -60,7 +66,7 @@ class Query:
 
     def rows(self, table: pa.Table) -> np.ndarray:
         """The numbers of the rows of `table` that match."""
-        matches = self._evaluate(self._tree, table)
+        matches = self._evaluate(self._tree, table, pa.bool_())
         if not pa.types.is_boolean(matches.type):
             raise TypeError(f"it gives {matches.type}")
         return np.flatnonzero(_for_each_row(matches, table).fill_null(False).to_numpy(zero_copy_only=False))
@@ -68,27 +74,43 @@ class Query:
     def _refuse(self, cause: str) -> InputError:
         return InputError(f"query {self.text!r}: {cause}")
 
-    def _evaluate(self, node: ast.expr, table: pa.Table) -> Values:
+    def _evaluate(self, node: ast.expr, table: pa.Table, wanted: pa.DataType | None = None) -> Values:
+        """A value inside JSON is read as the type `wanted`, or else as text."""
+        if found := _inside_json(node):
+            return pa.chunked_array([values_at(self._evaluate(found[0], table), found[1], wanted)])
         match node:
             case ast.BoolOp(op, values):
                 join = pc.and_kleene if isinstance(op, ast.And) else pc.or_kleene
-                return functools.reduce(join, (self._evaluate(value, table) for value in values))
+                return functools.reduce(join, (self._evaluate(value, table, pa.bool_()) for value in values))
             case ast.UnaryOp(ast.Not(), operand):
-                return pc.invert(self._evaluate(operand, table))
+                return pc.invert(self._evaluate(operand, table, pa.bool_()))
             case ast.Compare(left, ops, rights):
                 tests = (self._compare(*test, table) for test in zip([left, *rights], ops, rights, strict=False))
                 return functools.reduce(pc.and_kleene, tests)
             case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:
-                one, other = _real(self._evaluate(left, table)), _real(self._evaluate(right, table))
+                one, other = (_real(self._evaluate(side, table, pa.float64())) for side in (left, right))
                 if isinstance(op, ast.Div):
                     other = pc.if_else(pc.equal(other, 0.0), _NO_NUMBER, other)
                 result = _ARITHMETIC[type(op)](one, other)
                 return pc.if_else(pc.is_finite(result), result, _NO_NUMBER)
             case ast.BinOp(op=ast.BitAnd() | ast.BitOr()) | ast.UnaryOp(op=ast.Invert()):
                 raise self._refuse("write and, or, not in place of &, |, ~")
+            case ast.Call(ast.Name("matches"), [text, ast.Constant(str(pattern))], []):
+                try:
+                    pc.match_substring_regex(pa.array([""]), pattern)
+                except pa.ArrowInvalid as error:
+                    raise self._refuse(
+                        f"{error}. Patterns are RE2's, which has no lookaround or backreference"
+                    ) from None
+                if "\b" in pattern:
+                    raise self._refuse(r'in quotes, \b is a backspace: write r"\b" for the edge of a word')
+                return pc.match_substring_regex(self._evaluate(text, table), pattern)
+            case ast.Call():
+                raise self._refuse('the only function is matches(column, "pattern")')
             case ast.Name(name) if name not in _WORDS:
                 if name not in self._schema.names:
-                    raise self._refuse(f"there is no column {name}; {nearest(name, self._schema.names)}")
+                    own = f' For a column of your data, write row["{name}"]' * ("row" in self._schema.names)
+                    raise self._refuse(f"there is no column {name}; {nearest(name, self._schema.names)}{own}")
                 self.columns += [name] if name not in self.columns else []
                 return table[name]
             case ast.Subscript(ast.Name() as column, ast.Constant(str(key))) | ast.Attribute(ast.Name() as column, key):
@@ -98,7 +120,8 @@ class Query:
     def _compare(self, left: ast.expr, op: ast.cmpop, right: ast.expr, table: pa.Table) -> Values:
         if isinstance(op, ast.In | ast.NotIn):
             if isinstance(right, ast.List | ast.Tuple | ast.Set):
-                values, items = _for_each_row(self._evaluate(left, table), table), list(map(self._value, right.elts))
+                items = list(map(self._value, right.elts))
+                values = _for_each_row(self._evaluate(left, table, pa.array(items).type), table)
                 test = _is_in(values, items, computed=isinstance(left, ast.BinOp))
             else:
                 test = pc.match_substring(self._evaluate(right, table), self._value(left))
@@ -107,7 +130,12 @@ class Query:
         if ast.unparse(right) in ("None", "null") and isinstance(op, ast.Is | ast.Eq | ast.IsNot | ast.NotEq):
             test = pc.is_null(one, nan_is_null=True)
             return test if isinstance(op, ast.Is | ast.Eq) else pc.invert(test)
-        return _COMPARISONS[type(op)](*_alike(one, self._evaluate(right, table)))
+        if _inside_json(left) and _inside_json(right) and isinstance(op, ast.Lt | ast.LtE | ast.Gt | ast.GtE):
+            one = self._evaluate(left, table, pa.float64())
+        other = self._evaluate(right, table, one.type)
+        return _COMPARISONS[type(op)](
+            *_alike(self._evaluate(left, table, other.type) if _inside_json(left) else one, other)
+        )
 
     def _value(self, node: ast.expr) -> Any:
         match node:
@@ -118,6 +146,18 @@ class Query:
             case ast.Name(name) if name in _WORDS:
                 return _WORDS[name]
         raise self._refuse(f"{ast.unparse(node)} is not a column, a number or text in quotes")
+
+
+def _inside_json(node: ast.expr, path: tuple[str | int, ...] = ()) -> tuple[ast.Name, tuple[str | int, ...]] | None:
+    """The column and the keys of row["a"][0] or row.a."""
+    match node:
+        case ast.Subscript(inner, ast.Constant(str() | int() as key)) | ast.Attribute(inner, key):
+            return _inside_json(inner, (key, *path))
+        case ast.Subscript(inner, ast.UnaryOp(ast.USub(), ast.Constant(int(back)))):
+            return _inside_json(inner, (-back, *path))
+        case ast.Name(name) if path and name in _JSON_COLUMNS:
+            return node, path
+    return None
 
 
 def _for_each_row(values: Values, table: pa.Table) -> Any:

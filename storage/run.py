@@ -22,10 +22,8 @@ if TYPE_CHECKING:
     import zarr
 
     from storage.query import Query
+    from storage.tracing.result import Trace
     from storage.views.tokens import Conversation
-
-PARTITION_BYTES = 32 << 20
-PARTITION_FILES = 256
 
 
 def open_run(path: str | os.PathLike[str]) -> Run:
@@ -79,11 +77,21 @@ class Run:
 
     def trajectories(self, query: str | None = None) -> dd.DataFrame:
         """Every sampled sequence, evaluation included, or those that match `query`, such as "passed and epoch > 0"."""
-        from storage.tables import TRAJECTORIES
+        from storage.rows import ROWS, Source, evaluation_sources, partitions, training_sources
 
         history = self._now()
-        evaluated = [part for _, result in sorted(history.evaluations.done.items()) for part in result.parts]
-        return self._frame([part.file for part in history.parts + evaluated], TRAJECTORIES, query)
+        sources = training_sources(history) + evaluation_sources(history)
+        return self._frame(partitions(sources, Source.file), ROWS, query)
+
+    def trace(self, query: str | None = None) -> Trace:
+        """When the rollouts that match `query` became common, and what rewarded them. With none, the rising phrases.
+
+        found = run.trace('"sorry" in completion')
+        found.onset_step, found.components[0].name
+        """
+        from storage.tracing import trace
+
+        return trace(self._now(), query)
 
     def trajectory(
         self, trajectory_id: str, colour: Literal["logprob", "gap", "version", "teacher"] = "logprob"
@@ -95,16 +103,21 @@ class Run:
 
     def ledger(self, query: str | None = None) -> dd.DataFrame:
         """What became of each training trajectory, and at which step."""
+        from storage.rows import partitions
         from storage.tables import LEDGER
 
-        return self._frame([plan.ledger for plan in self._now().plans.values()], LEDGER, query)
+        history = self._now()
+        files = [plan.ledger for plan in history.plans.values() if plan.ledger.path not in history.lost]
+        return self._frame(partitions(files, lambda file: file), LEDGER, query)
 
     def prompts(self) -> pd.DataFrame:
-        """For each training prompt: attempts, pass rate, pass rate in its newest group, mean length and state."""
+        """For each training prompt: its text, attempts, pass rate in all and of late, mean length and state."""
         from storage import prompts
 
         history = self._now()
-        return prompts.statistics(prompts.attempts(self._folder, history.parts), history.retired())
+        groups = prompts.attempts(self._folder, history.parts)
+        found = prompts.statistics(groups, history.retired())
+        return found.assign(prompt=found.prompt_id.map(prompts.texts(self._folder, history.parts, groups)))
 
     def metrics(self, dataset: str | None = None) -> pd.DataFrame:
         """One row a step, from 1. With `dataset`, the numbers about that source alone."""
@@ -149,20 +162,13 @@ class Run:
         found = [missing_commits(self._history), *(faults.get(file) for file in self._history.files())]
         return list(filter(None, found))
 
-    def _frame(self, files: list[File], schema: pa.Schema, text: str | None) -> dd.DataFrame:
+    def _frame(self, partitions: list[list[Any]], schema: pa.Schema, text: str | None) -> dd.DataFrame:
         import dask
         import dask.dataframe as dd
 
         from storage.query import Query
 
-        partitions: list[list[File]] = [[]]
-        size = 0
-        for file in (file for file in files if file.path not in self._history.lost):
-            if size >= PARTITION_BYTES or len(partitions[-1]) >= PARTITION_FILES:
-                partitions.append([])
-                size = 0
-            partitions[-1].append(file)
-            size += file.size
+        partitions = partitions or [[]]
         reader = _Reader(self._folder, schema, None if text is None else Query(text, schema), partitions)
         # Left on, Dask would turn the token lists into strings.
         with dask.config.set({"dataframe.convert-string": False}):
@@ -171,9 +177,9 @@ class Run:
 
 
 class _Reader:
-    """Reads one partition. Dask passes the `columns` that a computation needs."""
+    """Reads one partition, of files or of trajectories' sources. Dask passes the `columns` that a computation needs."""
 
-    def __init__(self, folder: Folder, schema: pa.Schema, query: Query | None, partitions: list[list[File]]) -> None:
+    def __init__(self, folder: Folder, schema: pa.Schema, query: Query | None, partitions: list[list[Any]]) -> None:
         self.folder, self.schema, self.query, self.partitions = folder, schema, query, partitions
 
     def __call__(self, index: int, columns: Sequence[str] | None = None) -> pd.DataFrame:
@@ -183,7 +189,12 @@ class _Reader:
 
         # A table with no columns would lose its length.
         names = None if columns is None else list(columns) or self.schema.names[:1]
-        tables = [read(self.folder, file, self.schema, names, query=self.query) for file in self.partitions[index]]
+        tables = [
+            read(self.folder, one, self.schema, names, query=self.query)
+            if isinstance(one, File)
+            else one.read(self.folder, names, self.query)
+            for one in self.partitions[index]
+        ]
         table = pa.concat_tables(tables) if tables else self.schema.empty_table()
         frame = table.to_pandas(maps_as_pydicts="strict")
         return frame if columns is None else frame[list(columns)]

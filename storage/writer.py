@@ -129,6 +129,10 @@ class Writer:
         else:
             self._append(event)
 
+    def adopt(self, event: events.Event) -> None:
+        """Commit another run's event, whose files have been copied here."""
+        self._append(event)
+
     def remove(self, saved: events.Saved) -> None:
         self.commit(events.Removed(what=saved.what, step=saved.step))
         leftovers.remove_saved(self.folder, saved)

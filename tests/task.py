@@ -17,6 +17,11 @@ def varied(completion_ids):
     return zlib.crc32(repr(completion_ids).encode()) % 1000 / 666
 
 
+async def waits(completion_ids):
+    await asyncio.sleep(0.8)
+    return varied(completion_ids)
+
+
 def stops(finish_reason):
     return finish_reason == "stop"
 

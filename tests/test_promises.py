@@ -44,10 +44,11 @@ def surface(run):
             f"rollbook {name} {flag}" for action in command._actions for flag in action.option_strings if flag != "-h"
         )
     columns = {
-        "trajectories": tables.TRAJECTORIES.names,
+        "trajectories": run.trajectories().columns,
         "ledger": tables.LEDGER.names,
         "tensors": run.tensors()["steps/1"],
     }
+    columns |= {"trace": vars(run.trace("passed"))}
     columns |= {"metrics": run.metrics(), "evals": run.evals(), "prompts": run.prompts()}
     yield from (f"column {name}.{column}" for name, found in columns.items() for column in found if "/" not in column)
 
@@ -88,3 +89,11 @@ def test_format_1_resumes_and_is_reproduced(old, client):
     assert distance(old, reproduce("before")) < 5e-5
     assert training.start("recipe.toml", "run.steps=4", client=client).wait(show=False).step == 4
     assert distance(old, reproduce("after")) < 5e-5
+
+
+def test_format_1_is_forked_and_traced(old, client):
+    assert (
+        cli.execute(["fork", "run", "--step", "2", "--out", "fork", f"cluster.address={client.scheduler.address}"]) == 0
+    )
+    assert distance(old, storage.open_run("fork")) < 5e-5
+    assert [entry.episodes for entry in old.trace("reward > 0.5").steps] == [8, 8, 8]

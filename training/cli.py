@@ -18,6 +18,8 @@ COMMANDS = (
     "resume",
     "eval",
     "diff",
+    "trace",
+    "fork",
     "reproduce",
     "worker",
     "launch",
@@ -25,6 +27,8 @@ COMMANDS = (
     "report",
     "rescore",
     "import",
+    "export",
+    "prune",
     "repair",
 )
 INTERRUPTED = 130

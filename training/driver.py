@@ -46,15 +46,18 @@ def prepare(
     """
     folder = Folder(config.run.dir or new_directory("run"))
     before = check_target(folder)
-    inputs = read_inputs(on_client(config, client), before.pins if before else None, weights=weights)
     history = (history or History(folder)) if before else None
-    inputs = with_teacher(
-        replace(inputs, config=with_steps(inputs.config, inputs.demonstrations, history)), history, weights
-    )
+    inputs = read_for_training(on_client(config, client), history, weights)
     if history:
         check_resume(inputs, history)
     session, planner = Session(folder, inputs.config.run.steps, history), Planner(inputs, folder, history)
     return Driver(inputs, session, planner, identity=before or Record(), client=client, classes=classes)
+
+
+def read_for_training(config: Config, history: History | None, weights: bool = True) -> Inputs:
+    """The inputs of a run that goes on from `history`, or of a new one."""
+    inputs = read_inputs(config, history.record.pins if history else None, weights=weights)
+    return with_teacher(replace(inputs, config=with_steps(config, inputs.demonstrations, history)), history, weights)
 
 
 def on_client(config: Config, client: Client | None) -> Config:

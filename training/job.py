@@ -145,7 +145,7 @@ class Job:
         from storage.views.pages import render
 
         session, status = self._session, self.status
-        facts = {"Now": session.progress.doing} if status == "running" else {}
+        facts = {"Now": session.progress.activity} if status == "running" else {}
         facts |= {"Error": str(self._error)} if self._error else {}
         run = Overview(self.run._now()) if session.opened.is_set() else None
         dashboard = status == "running" and session.progress.dashboard

@@ -68,7 +68,7 @@ class Loop:
         """
         history = self.writer.history
         await self.pools.sleep()
-        await self.trainer.catch_up(self.writer)
+        await self.trainer.catch_up(history, self.writer.remove)
         await self.checkpointer.save_due(history.step, wait=True)
         if self.evaluator:
             self.progress.doing = "evaluate"

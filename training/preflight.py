@@ -78,7 +78,7 @@ def read_inputs(
     _check_objective(config, code)
     _check_extras(config, samples=plays)
 
-    template = _read_template(data.chat_template)
+    template = read_template(data.chat_template)
     pins, chat = pin("model.name", config.model.name, before, weights, template, data.chat_template_args)
     only_tools = AgentConfig(tools=rollout.tools if shown else [])
     inputs = Inputs(
@@ -152,7 +152,7 @@ def spread(prompts: Prompts, most: int) -> range:
     return range(0, len(prompts), math.ceil(len(prompts) / most))
 
 
-def _read_template(given: str | None) -> str | None:
+def read_template(given: str | None) -> str | None:
     if given is None or "{" in given:
         return given
     try:

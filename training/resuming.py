@@ -10,8 +10,13 @@ from training import project
 from training.inputs import Inputs
 
 
-def check_resume(inputs: Inputs, history: History) -> None:
-    """Refuse whatever would change the meaning of the rows and checkpoints that are already there."""
+def check_resume(inputs: Inputs, history: History, forks: bool = False) -> None:
+    """Refuse whatever would change the meaning of the rows and checkpoints that are already there.
+
+    A run that `forks` from `history` may have a seed of its own.
+    """
+    if history.record.parent and len(history.starts) < 2 and not (history.ended or forks):
+        raise InputError(f"{history.folder.url} is a fork whose copying did not finish: delete it, and fork again")
     url, first = history.folder.url, history.record.config
     old, new, config = check_resumable(history.record, url), inputs.pins, inputs.config
     rank, seed = first["model"]["lora_rank"], first["run"]["seed"]
@@ -19,12 +24,12 @@ def check_resume(inputs: Inputs, history: History) -> None:
         f"model.name: its model was {old.model}, and {new.model} has other weights": old.weights != new.weights,
         f"model.name: the tokenizer of {new.model} is not the one it began with": old.tokenizer != new.tokenizer,
         f"model.lora_rank was {rank}": rank != config.model.lora_rank,
-        f"run.seed was {seed}": seed != config.run.seed,
+        f"run.seed was {seed}": seed != config.run.seed and not forks,
     }
     if found := [message for message, differs in refused.items() if differs]:
+        way_on = f". Choose another run.dir, or go on with its own settings: {history.resume_command()}" * (not forks)
         raise InputError(
-            f"{url} cannot be resumed with these settings: {'; '.join(found)}. "
-            f"Choose another run.dir, or go on with its own settings: {history.resume_command()}"
+            f"{url} cannot be {'forked' if forks else 'resumed'} with these settings: {'; '.join(found)}{way_on}"
         )
     if new.data not in (None, _prompts(history)) and not config.data.accept_changes:
         raise InputError(

@@ -66,7 +66,7 @@ class Session:
 
     def way_on(self) -> str:
         """How to go on after a failure, if there is a run to go on with."""
-        if not self.history or self.history.record.command not in ("train", "reproduce"):
+        if not self.history or not self.history.record.trains:
             return ""
         return f"Nothing committed is lost. Mend the cause, and go on with: {self.history.resume_command()}"
 

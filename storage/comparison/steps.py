@@ -184,7 +184,13 @@ def _per_token(location: Location, x: Row, y: Row, name: str, tolerance: Toleran
     parted = sequences(location, x["token_ids"], y["token_ids"]).first
     same = slice(parted.index[0] if parted else None)
     found = measure(location, x[name][same], y[name][same], tolerance)
-    found.notes.discard("NaN in both")  # It marks the tokens that were not trained, or that nothing sampled.
+    # NaN marks the tokens that were not trained, or that nothing sampled.
+    found.notes.discard("NaN in both")
+    meaning = "not trained" if location.stage == "trainer logprobs" else "not sampled"
+    for side, own in (("a", x), ("b", y)):
+        if f"NaN in {side}" in found.notes and np.isnan(own[name]).all() | (meaning == "not sampled"):
+            found.notes ^= {f"NaN in {side}", f"{meaning} in {side}"}
+            found.first = found.first and replace(found.first, cause=f"{meaning} in {side}")
     found.notes |= {"up to where the tokens differ"} if parted else set()
     return found
 

@@ -1,9 +1,11 @@
 """What an expert would look for in a run, in plain words."""
 
 import math
+import shlex
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from storage.views.collapse import collapse
 from storage.views.overview import Overview, Series, clip, mean, score_label
 
 SOLVED = 0.7
@@ -16,12 +18,32 @@ class Finding(NamedTuple):
     title: str
     text: str
     warning: bool = True
+    command: str = ""
+    """What to type next. It is shown by itself, so that it can be copied."""
 
 
 def findings(run: Overview) -> list[Finding]:
     """They describe the run as it is now, so a fault that it has outgrown is not among them."""
-    checks = (_driver, _signal, _answers, _entropy, _gap, _overfitting, _idleness)
-    return sorted((finding for check in checks for finding in check(run)), key=lambda finding: not finding.warning)
+    # Equal rewards, endless answers and low entropy are what a collapse looks like, and their usual advice is no help.
+    state = list(collapsed(run)) or [*_signal(run), *_answers(run), *_entropy(run)]
+    found = [*_driver(run), *state, *_gap(run), *_overfitting(run), *_idleness(run)]
+    return sorted(found, key=lambda finding: not finding.warning)
+
+
+def collapsed(run: Overview) -> Iterator[Finding]:
+    if not (fall := collapse(run)):
+        return
+    version = run.version_of(fall.last_good_step)
+    text = (
+        f"Training reward fell from {fall.before:.3f} to {fall.after:.3f}, and has not come back. The last good "
+        f"rollouts are those of step {fall.last_good_step}, which version {version} sampled."
+    )
+    if not run.history.record.trains:
+        yield Finding(f"Collapsed after step {version}", text)
+        return
+    lower = [f"train.lr={lr / 4:.2g}"] if (lr := run.setting("train", "lr")) else []
+    command = shlex.join(["rollbook", "fork", run.path, "--step", str(version), "--out", f"{run.path}-fork", *lower])
+    yield Finding(f"Collapsed after step {version}", f"{text} To go on from there, with a lower rate:", command=command)
 
 
 def _window(run: Overview) -> int:
@@ -38,8 +60,9 @@ def _now(run: Overview, name: str) -> float:
 
 def _driver(run: Overview) -> Iterator[Finding]:
     if why := run.gone():
-        advice = f" To go on: {run.history.resume_command()}" * (run.history.record.command == "train")
-        yield Finding("The driver seems to be gone", f"The run has not ended, but {why}.{advice}")
+        command = run.history.resume_command() * (run.history.record.command in ("train", "fork"))
+        text = f"The run has not ended, but {why}.{' To go on:' * bool(command)}"
+        yield Finding("The driver seems to be gone", text, command=command)
 
 
 def _signal(run: Overview) -> Iterator[Finding]:
@@ -121,14 +144,20 @@ def _idleness(run: Overview) -> Iterator[Finding]:
         return
     # For the last steps of a run there is nothing left to generate.
     start = run.step - ahead - _window(run)
-    trainer, generators = (
+    trainer, generators, scoring = (
         _after(run, run.metrics[name], start) / (_after(run, seconds, start) or math.nan)
-        for name in ("generate_seconds", "generators_idle_seconds")
+        for name in ("generate_seconds", "generators_idle_seconds", "score_seconds")
     )
     if trainer > 0.5:
         advice = "Give more devices to rollout.workers."
-        if generators > 0.5:
-            advice = "The generators wait too, for slow rewards, tools or stragglers: raise rollout.max_staleness."
+        if scoring > 0.5:
+            names = ", ".join(clip(name, 80) for name in run.setting("reward", "functions") or ())
+            advice = (
+                f"The reward ({names}) takes {_after(run, run.metrics['score_seconds'], start):.1f} s for a group. "
+                "Make it faster, or raise reward.max_concurrent and rollout.max_staleness."
+            )
+        elif generators > 0.5:
+            advice = "The generators wait too, for slow tools or stragglers: raise rollout.max_staleness."
         yield Finding("The trainer is idle", f"It waits for rollouts {trainer:.0%} of the time. {advice}")
     elif generators > 0.5:
         text = f"They have nothing to do {generators:.0%} of the time."

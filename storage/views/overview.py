@@ -3,7 +3,7 @@
 import math
 import socket
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ import psutil
 
 from storage.events import Pins
 from storage.history import History
+from storage.layout import SAVED
 
 T = TypeVar("T")
 Series = dict[int, float]
@@ -30,7 +31,7 @@ class Overview:
         self.history, self.path, self.step = history, history.folder.url, history.step
         self.name = clip(self.path.rstrip("/").rpartition("/")[2], 80)
         self.status = history.ended.status if history.ended else "running"
-        self.steps = self.setting("run", "steps") if history.record.command in ("train", "reproduce") else None
+        self.steps = self.setting("run", "steps") if history.record.trains else None
         self.metrics: dict[str, Series] = defaultdict(dict)
         for step, outcome in history.outcomes.items():
             for dataset, name, value in outcome.metrics:
@@ -61,15 +62,28 @@ class Overview:
             }
         return {title: series for title, series in found.items() if series}
 
+    def version_of(self, step: int) -> int:
+        """The oldest version of the weights that sampled the rollouts of `step`."""
+        return max(0, step - 1 - int(self.metrics["staleness_max"].get(step, 0)))
+
+    def size(self) -> str:
+        """Of the files that the log lists. Dumps, logs and the user's own files are not among them."""
+        sizes = Counter[str]()
+        for file in set(self.history.files()):
+            place = file.path.partition("/")[0]
+            sizes[place if place in SAVED else "rollouts and steps"] += file.size
+        parts = ", ".join(f"{name} {in_bytes(size)}" for name, size in sizes.most_common())
+        return f"{in_bytes(sizes.total())} ({parts})" if len(sizes) > 1 else parts and in_bytes(sizes.total())
+
     def facts(self) -> dict[str, str]:
         history, record, seconds = self.history, self.history.record, list(self.metrics["seconds"].values())
         progress = [f"step {self.step:,}" + (f" of {self.steps:,}" if self.steps else "")] * bool(
             self.steps or self.step
         )
         if seconds:
-            progress.append(f"{_duration(sum(seconds))} in steps, {mean(seconds[-10:]):.1f} s a step")
+            progress.append(f"{duration(sum(seconds))} in steps, {mean(seconds[-10:]):.1f} s a step")
             if not history.ended and self.steps and not self.gone():
-                progress.append(f"about {_duration(max(0, self.steps - self.step) * mean(seconds[-10:]))} left")
+                progress.append(f"about {duration(max(0, self.steps - self.step) * mean(seconds[-10:]))} left")
         evaluating = [str(step) for step, job in history.evaluations.latest.items() if job.state == "running"]
         progress += [f"evaluating step {', '.join(evaluating)}"] * bool(evaluating and not history.ended)
         facts = {
@@ -78,8 +92,12 @@ class Overview:
             "Teacher": _model(history.origin.teacher),
             "Skipped": (count := sum(self.metrics["skipped_demonstrations"].values()))
             and f"{count:,.0f} demonstration(s)",
-            "Made by": record.command != "train" and f"rollbook {record.command} {record.source or ''}",
-            "Resumed": len(history.starts) > 1 and f"{len(history.starts) - 1} time(s)",
+            "Made by": record.command != "train"
+            and f"rollbook {record.command} {record.source or ''}"
+            + (f" --step {record.parent.step}" if record.parent else "")
+            + (f" --without {record.without!r}" if record.without else ""),
+            "Resumed": (resumes := len(history.starts) - 1 - bool(record.parent)) > 0 and f"{resumes} time(s)",
+            "On disk": self.size(),
             "Error": history.ended and history.ended.error,
         }
         return {label: clip(text, 2000) for label, text in facts.items() if text}
@@ -99,14 +117,12 @@ class Overview:
             return None if alive else f"process {started.pid} on this machine has ended"
         silent = time.time() - max([history.updated, *(job.time for job in history.evaluations.latest.values())])
         usual = max(list(self.metrics["seconds"].values())[-50:], default=0)
-        return (
-            f"nothing has been committed for {_duration(silent)}" if silent > max(SILENT_SECONDS, 5 * usual) else None
-        )
+        return f"nothing has been committed for {duration(silent)}" if silent > max(SILENT_SECONDS, 5 * usual) else None
 
     def phases(self) -> list[tuple[str, str, float]]:
         """Each phase that took time: its name, how long, and its share of all phases."""
         totals = {label: sum(self.metrics[f"{name}_seconds"].values()) for name, label in PHASES.items()}
-        return [(label, _duration(total), total / sum(totals.values())) for label, total in totals.items() if total]
+        return [(label, duration(total), total / sum(totals.values())) for label, total in totals.items() if total]
 
     def scores(self, dataset: str) -> dict[str, tuple[Series, Series]]:
         """The few numbers that say how good a model is on `dataset`, each with its standard errors."""
@@ -185,7 +201,11 @@ def _score(name: str, value: float | None, error: float | None) -> str:
     return "" if value is None else f"{score_label(name)} {' ± '.join(numbers)}"
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.1f} s"
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def in_bytes(size: int) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"

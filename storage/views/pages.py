@@ -23,6 +23,15 @@ def _sparkline(series: Series) -> str:
     return " ".join(f"{100 * n / (len(values) - 1):.1f},{100 * height:.1f}" for n, height in enumerate(heights))
 
 
+def _rate_chart(trace: Any) -> dict[str, Any]:
+    """A trace's rate from 0 up, and its onset, in a box of 100 by 100."""
+    steps, rates = thin({entry.step: entry.rate for entry in trace.steps}, 200)
+    first, width, top = trace.steps[0].step, trace.steps[-1].step - trace.steps[0].step, max(rates)
+    points = (f"{100 * (x - first) / width:.1f},{100 - 100 * y / top:.1f}" for x, y in zip(steps, rates, strict=True))
+    onset = trace.onset_step and round(100 * (trace.onset_step - first) / width, 1)
+    return {"points": " ".join(points), "top": top, "onset": onset}
+
+
 TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("storage.views"),
     autoescape=True,
@@ -30,7 +39,7 @@ TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-TEMPLATES.filters |= {"findings": findings, "sparkline": _sparkline, "clip": clip}
+TEMPLATES.filters |= {"findings": findings, "sparkline": _sparkline, "rate_chart": _rate_chart, "clip": clip}
 
 
 def render(template: str, **values: Any) -> str:

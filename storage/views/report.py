@@ -1,6 +1,7 @@
 """One self-contained page about one or several runs, of a bounded size."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 from bokeh.embed import components
@@ -11,6 +12,8 @@ from bokeh.resources import Resources
 from markupsafe import Markup
 
 from storage.history import History
+from storage.terminal import plain
+from storage.tracing import trace
 from storage.views.overview import MAX_DATASETS, Overview, Series, clip, score_label, spread, thin
 from storage.views.pages import render
 from storage.views.rollouts import Rollouts
@@ -43,17 +46,26 @@ ROLLOUT_BYTES = 2_000_000
 
 
 class Line(NamedTuple):
+    run: str
     colour: str
     values: Series
     errors: Series
 
 
-def report(histories: Sequence[History]) -> str:
-    """The page, for at most as many runs as there are `COLOURS`."""
+class Sample(NamedTuple):
+    """What the page holds of one run's rollouts."""
+
+    cards: list[Markup]
+    stored: int
+    missing: list[str]
+
+
+def report(histories: Sequence[History], traces: Sequence[str] = ()) -> str:
+    """The page, for at most as many runs as there are `COLOURS`. Each query of `traces` is traced in each run."""
     runs = [Overview(history) for history in histories]
-    if len({run.name for run in runs}) < len(runs):
-        for run in runs:
-            run.name = clip(run.path, 80)
+    for run, name in zip(runs, labels([run.path for run in runs]), strict=True):
+        run.name = name
+    samples = [_sample(run, number, len(runs)) for number, run in enumerate(runs)]
     charts = _evaluation(runs) | _training(runs)
     plots = [_plot(name, lines) for (_, name), lines in charts.items()]
     script, divs = components(plots) if plots else ("", ())
@@ -62,8 +74,23 @@ def report(histories: Sequence[History]) -> str:
         runs=list(zip(runs, COLOURS, strict=False)),
         charts=[(title, Markup(div)) for (title, _), div in zip(charts, divs, strict=True)],
         scripts=Markup(Resources("inline", components=["bokeh"], log_level="warn").render_js() + script),
-        cards=[card for run in runs for card in _cards(run, len(runs))],
+        samples=samples,
+        traces=[(run.name, trace(run.history, query)) for query in traces for run in runs],
     )
+
+
+def labels(paths: Sequence[str]) -> list[str]:
+    """The runs' own names if those differ, and otherwise the parts of their paths that do."""
+    names = [path.rpartition("/")[2] for path in paths]
+    if len(set(names)) < len(set(paths)):
+        folders = [path.split("/") for path in paths]
+        names = ["/".join(part for part in own if not all(part in other for other in folders)) for own in folders]
+        names = names if all(names) and len(set(names)) == len(set(paths)) else list(paths)
+    if len({clip(name, 80) for name in names}) < len(set(names)):
+        ways = (zip(*some, strict=False) for some in (names, [name[::-1] for name in names]))
+        start, end = (max(0, len(list(takewhile(lambda own: len(set(own)) == 1, way))) - 10) for way in ways)
+        names = ["…" * bool(start) + name[start : len(name) - end] + "…" * bool(end) for name in names]
+    return [clip(name, 80) for name in names]
 
 
 def _evaluation(runs: list[Overview]) -> dict[tuple[str, str], list[Line]]:
@@ -72,7 +99,9 @@ def _evaluation(runs: list[Overview]) -> dict[tuple[str, str], list[Line]]:
     for run, colour in zip(runs, COLOURS, strict=False):
         for dataset in run.evals:
             for name, score in run.scores(dataset).items():
-                charts.setdefault((f"{clip(dataset, 60)}: {score_label(name)}", name), []).append(Line(colour, *score))
+                charts.setdefault((f"{clip(dataset, 60)}: {score_label(name)}", name), []).append(
+                    Line(run.name, colour, *score)
+                )
     return dict(list(charts.items())[:MAX_DATASETS])
 
 
@@ -81,7 +110,9 @@ def _training(runs: list[Overview]) -> dict[tuple[str, str], list[Line]]:
     # A reward's only component would repeat the reward.
     titles = CURVES | {name: clip(name, 60) for name in parts[:MAX_COMPONENTS] if len(parts) > 1}
     return {
-        (title, name): [Line(colour, run.metrics[name], {}) for run, colour in zip(runs, COLOURS, strict=False)]
+        (title, name): [
+            Line(run.name, colour, run.metrics[name], {}) for run, colour in zip(runs, COLOURS, strict=False)
+        ]
         for name, title in titles.items()
         if any(any(run.metrics[name].values()) for run in runs)
         or (name == "reward_mean" and any(r.metrics[name] for r in runs))
@@ -89,7 +120,7 @@ def _training(runs: list[Overview]) -> dict[tuple[str, str], list[Line]]:
 
 
 def _plot(metric: str, lines: list[Line]) -> figure:
-    """No name goes into a plot: Bokeh reads LaTeX in its labels and HTML in its tooltips. The page writes them."""
+    """Bokeh reads LaTeX in its labels, so the page writes those. A run's name is data, which a tooltip escapes."""
     plot = figure(height=190, sizing_mode="stretch_width", tools="box_zoom,reset", toolbar_location="above")
     plot.toolbar.update(logo=None, autohide=True)
     plot.update(toolbar_inner=True, outline_line_color=None, min_border_left=46, min_border_right=14)
@@ -99,25 +130,25 @@ def _plot(metric: str, lines: list[Line]) -> figure:
     if metric.startswith("pass_") or metric.endswith("_fraction"):
         plot.yaxis.formatter = NumeralTickFormatter(format="0.[00]%")
     curves: list[DataRenderer] = []
-    for colour, series, errors in (line for line in lines if line.values):
+    for name, colour, series, errors in (line for line in lines if line.values):
         steps, values = ([float(f"{number:.6g}") for number in numbers] for numbers in thin(series, POINTS))
         source = ColumnDataSource({"x": steps, "y": values})
-        curves.append(plot.line(source=source, color=colour, line_width=2))
+        curves.append(plot.line(source=source, color=colour, line_width=2, name=plain(name)))
         if len(steps) <= 20:
-            curves.append(plot.scatter(source=source, color=colour, size=6))
+            curves.append(plot.scatter(source=source, color=colour, size=6, name=plain(name)))
         if marked := spread([step for step in errors if step in series], 40):
             low, high = ([series[step] + sign * errors[step] for step in marked] for sign in (-1, 1))
             plot.segment(marked, low, marked, high, color=colour, alpha=0.4, line_width=2)
-    plot.add_tools(HoverTool(renderers=curves, tooltips=[("step", "@x{0,0}"), ("value", "@y")], visible=False))
+    tooltips = [("run", "$name"), ("step", "@x{0,0}"), ("value", "@y")]
+    plot.add_tools(HoverTool(renderers=curves, tooltips=tooltips, visible=False))
     return plot
 
 
-def _cards(run: Overview, runs: int) -> list[Markup]:
+def _sample(run: Overview, number: int, runs: int) -> Sample:
     """The run's share of the sample. Where rollouts are long, there are fewer."""
-    rollouts = Rollouts(run.history).sample(ROLLOUTS // runs)
-    reader, name = Reader(run.history), run.name if runs > 1 else None
-    talks = (Conversation(rollout, reader.pieces(rollout, ROLLOUT_TOKENS)) for rollout in rollouts)
-    cards = [Markup(render("conversation.html", conversation=talk, name=name)) for talk in talks]
+    rollouts, reader, name = Rollouts(run.history), Reader(run.history), run.name if runs > 1 else None
+    talks = (Conversation(one, reader.pieces(one, ROLLOUT_TOKENS)) for one in rollouts.sample(ROLLOUTS // runs))
+    cards = [Markup(render("conversation.html", conversation=talk, name=name, number=number)) for talk in talks]
     while sum(len(card.encode()) for card in cards) > ROLLOUT_BYTES // runs:
         cards = spread(cards, len(cards) * 9 // 10)
-    return cards
+    return Sample(cards, rollouts.count, sorted(rollouts.missing) + sorted(reader.missing))

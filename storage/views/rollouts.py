@@ -1,20 +1,21 @@
 """A few stored rollouts, found by reading as few files as possible."""
 
 import re
-from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from storage import tables
-from storage.errors import InputError
-from storage.events import Part
-from storage.folder import File
+from storage.errors import DamageError, InputError
 from storage.history import History
 from storage.plan import Plan
 from storage.query import Query
+from storage.rows import ROWS, Source, evaluation_sources, training_sources
 from storage.views.overview import clip, spread
+
+SPLITS = {"train": "training", "eval": "evaluation"}
+FATES = {"no_signal": "all rewards equal", "too_long": "too long to train", "left_out": "left out"}
 
 
 @dataclass(frozen=True)
@@ -33,10 +34,11 @@ class Rollout:
         shown = row["min_version"] is None and bool(row["token_ids"]) and row["finish_reason"] == "stop"
         facts = [
             self.step is not None and f"step {self.step}",
-            clip(" ".join(filter(None, (row["split"], row["dataset"]))), 80),
+            SPLITS.get(row["split"], "")
+            + (f" on {clip(row['dataset'], 80)}" if row["dataset"] not in (None, row["split"]) else ""),
             "demonstration" if shown else "unscored" if row["reward"] is None else f"reward {row['reward']:.4g}",
             self.advantage and not shown and f"advantage {self.advantage:+.2f}",
-            self.fate != "trained" and self.fate,
+            self.fate != "trained" and FATES.get(self.fate or "", self.fate),
             row["finish_reason"] == "length" and "cut off",
             row["answer"] and f"answer: {clip(row['answer'], 80)}",
         ]
@@ -48,83 +50,90 @@ class Rollouts:
 
     def __init__(self, history: History) -> None:
         self._history, self._folder = history, history.folder
-        self._steps = sorted(history.plans)
+        self._training, self._evaluations = training_sources(history), evaluation_sources(history)
         self._ledger = cache(self._read_ledger)
+        self.count = sum(source.part.rows for source in self._training + self._evaluations)
+        self.missing: set[str] = set()
+        """What is wrong with each file that a `sample` had to do without."""
 
     def matching(self, text: str | None, step: int | None) -> Iterator[Rollout]:
         """Those that match the query `text`, of `step` or else newest first. A file is read only when it is reached."""
-        history, query = self._history, None if text is None else Query(text, tables.TRAJECTORIES)
+        history, query = self._history, None if text is None else Query(text, ROWS)
         if step is None:
-            for part, evaluated in self._newest_first():
-                yield from (self._placed(row, part, evaluated) for row in self._read(part.file, query=query))
+            for source in self._newest_first():
+                yield from (self._placed(row, source) for row in self._read(source, query=query))
             return
         if step not in history.plans and step not in history.evaluations.done:
             raise InputError(f"{self._folder.url} has no rollouts of step {step}; it is at step {history.step}")
         if planned := history.plans.get(step):
-            # The steps of an imported run may have gaps.
-            ledger, first = self._ledger(step), max([0, *(history.plans[n].cursor for n in self._steps if n < step)])
-            files = [part.file for part in history.parts if any(first <= n < planned.cursor for n in part.positions)]
-            for file in dict.fromkeys(files + Plan.read(self._folder, planned.plan).files):
-                rows = (row for row in self._read(file, query=query) if row["trajectory_id"] in ledger)
+            ledger, files = self._ledger(step), Plan.read(self._folder, planned.plan).files
+            fresh = [one for one in self._training if one.part.positions and step in one.steps.values()]
+            for source in fresh + [one for one in self._training if one.part.file in files and one not in fresh]:
+                rows = (row for row in self._read(source, query=query) if row["trajectory_id"] in ledger)
                 yield from (Rollout(row, step, *ledger[row["trajectory_id"]]) for row in rows)
-        for part in history.evaluations.done[step].parts if step in history.evaluations.done else ():
-            yield from (Rollout(row, step) for row in self._read(part.file, query=query))
+        for source in (source for source in self._evaluations if source.evaluated == step):
+            yield from (Rollout(row, step) for row in self._read(source, query=query))
 
     def named(self, trajectory_id: str) -> Rollout:
-        query = Query(f"trajectory_id == {str(trajectory_id)!r}", tables.TRAJECTORIES)
+        query = Query(f"trajectory_id == {str(trajectory_id)!r}", ROWS)
         # An id that Rollbook made names its group's position, and so the likely files.
         position = int(found[1]) if (found := re.search(r"-g(\d{1,18})-", str(trajectory_id))) else None
-        for part, evaluated in sorted(self._newest_first(), key=lambda pair: position not in pair[0].positions):
-            for row in self._read(part.file, query=query):
-                return self._placed(row, part, evaluated, self._steps if part.replayed else ())
+        for source in sorted(self._newest_first(), key=lambda source: position not in source.part.positions):
+            for row in self._read(source, query=query):
+                return self._placed(row, source)
         raise InputError(
             f"{self._folder.url} has no trajectory {trajectory_id!r}; see run.trajectories().trajectory_id"
         )
 
     def sample(self, count: int) -> list[Rollout]:
         """About `count`, newest first and spread over the run. Each evaluation gives the same prompts."""
-        history, chosen = self._history, list[Rollout]()
-        results = spread([result for _, result in sorted(history.evaluations.done.items()) if result.parts], 3)
-        sources: list[tuple[list[Part], int | None, int]] = [(history.parts, None, count * 2 // 3)]
-        sources += [(result.parts, result.step, count // 3 // len(results)) for result in results]
-        for parts, evaluated, share in sources:
-            parts = spread([part for part in parts if part.rows], max(2, share // 4))
-            for part in parts:
-                rows = self._read(part.file, rows=spread(range(part.rows), max(1, share // len(parts))))
-                chosen += [self._placed(row, part, evaluated) for row in rows]
-        return sorted(chosen, key=lambda rollout: -(history.step + 1 if rollout.step is None else rollout.step))
+        chosen, evaluated = list[Rollout](), spread(list(dict.fromkeys(one.evaluated for one in self._evaluations)), 3)
+        shares = [(self._training, count * 2 // 3)]
+        shares += [
+            ([s for s in self._evaluations if s.evaluated == n], count // 3 // len(evaluated)) for n in evaluated
+        ]
+        for sources, share in shares:
+            sources = spread([source for source in sources if source.part.rows], max(2, share // 4))
+            for source in sources:
+                try:
+                    rows = self._read(source, rows=spread(range(source.part.rows), max(1, share // len(sources))))
+                    chosen += [self._placed(row, source) for row in rows]
+                except DamageError as error:
+                    self.missing.add(error.fault)
+        return sorted(chosen, key=lambda one: -(self._history.step + 1 if one.step is None else one.step))
 
-    def _newest_first(self) -> list[tuple[Part, int | None]]:
-        """Every part, with the step of its evaluation if it is of one."""
-        history = self._history
-        parts: list[tuple[Part, int | None]] = [(part, None) for part in reversed(history.parts)]
-        parts += [(part, step) for step, result in history.evaluations.done.items() for part in result.parts]
-        ages = (
-            step if step is not None else part.step or self._step_of(max(part.positions, default=0))
-            for part, step in parts
-        )
-        return [pair for _, pair in sorted(zip(ages, parts, strict=True), key=lambda aged: -aged[0])]
+    def _newest_first(self) -> list[Source]:
+        def age(source: Source) -> int:
+            if source.evaluated is not None or source.part.replayed:
+                return source.evaluated or 0
+            return source.part.step or source.steps.get(max(source.part.positions, default=0), self._history.step + 1)
 
-    def _step_of(self, position: int) -> int:
-        """The step whose plan gives the group at `position` its fate, or else the next to be planned."""
-        index = bisect_right(self._steps, position, key=lambda step: self._history.plans[step].cursor)
-        return self._steps[index] if index < len(self._steps) else max(self._steps[-1:], default=0) + 1
+        return sorted([*reversed(self._training), *self._evaluations], key=lambda source: -age(source))
 
-    def _placed(self, row: dict[str, Any], part: Part, evaluated: int | None, steps: Iterable[int] = ()) -> Rollout:
-        if evaluated is None:
-            for step in steps or [part.step or self._step_of(row["position"] or 0)]:
-                if step in self._history.plans and (entry := self._ledger(step).get(row["trajectory_id"])):
-                    return Rollout(row, step, *entry)
-        return Rollout(row, evaluated)
+    def _placed(self, row: dict[str, Any], source: Source) -> Rollout:
+        if row["step"] is not None and (entry := self._ledger(row["step"]).get(row["trajectory_id"])):
+            return Rollout(row, row["step"], *entry)
+        return Rollout(row, source.evaluated)
 
     def _read_ledger(self, step: int) -> dict[str, tuple[str, float | None]]:
         entries = tables.read(self._folder, self._history.plans[step].ledger, tables.LEDGER).to_pylist()
         return {entry["trajectory_id"]: (entry["fate"], entry["advantage"]) for entry in entries}
 
-    def _read(self, file: File, **which: Any) -> Iterator[dict[str, Any]]:
-        table = tables.read(self._folder, file, columns=_COLUMNS, **which)
+    def _read(self, source: Source, **which: Any) -> Iterator[dict[str, Any]]:
+        table = source.read(self._folder, _COLUMNS, **which)
         return (table.slice(n, 1).to_pylist()[0] for n in range(len(table)))
 
 
-_COLUMNS = ["trajectory_id", "position", "split", "dataset", "prompt", "completion", "answer", "reward", "passed"]
+_COLUMNS = [
+    "trajectory_id",
+    "step",
+    "split",
+    "dataset",
+    "prompt",
+    "completion",
+    "messages",
+    "answer",
+    "reward",
+    "passed",
+]
 _COLUMNS += ["error", "finish_reason", "token_ids", "logprobs", "versions", "teacher_logprobs", "min_version"]

@@ -1,10 +1,11 @@
 """A trajectory as a conversation whose sampled tokens carry their numbers."""
 
+import json
 import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import dropwhile, groupby, islice, pairwise
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -58,7 +59,7 @@ class Conversation:
         return [(speaker, list(pieces)) for speaker, pieces in groupby(self.pieces, lambda piece: piece.speaker)]
 
     def __repr__(self) -> str:
-        return rollout_text(self.rollout)
+        return rollout_text(self.rollout, [(who, "".join(one.text for one in own)) for who, own in self.turns()])
 
     def _repr_html_(self) -> str:
         return render("cell.html", conversation=self)
@@ -78,14 +79,40 @@ class Reader:
         self._history, self._tokenizer = history, _tokenizer(history)
         self._step: int | None = None
         self._trained: dict[str, np.ndarray] = {}
+        self.missing: set[str] = set()
+        """What is wrong with each step's tensors that could not be read."""
 
     def pieces(self, rollout: Rollout, limit: int | None = None) -> list[Piece]:
         """With a `limit`, only that many sampled tokens, from both ends, and long given stretches are clipped."""
         row, characters = rollout.row, limit and 4 * limit
         if self._tokenizer and row["token_ids"]:
             return [p._replace(text=clip(p.text, characters)) for p in self._decode(rollout, self._tokenizer, limit)]
-        prompt, completion = (clip(row[column] or "", characters) for column in ("prompt", "completion"))
-        return [Piece("given", prompt), Piece("model", completion)]
+        return [Piece(speaker, clip(text, characters)) for speaker, text in self.turns(rollout)]
+
+    def turns(self, rollout: Rollout) -> list[tuple[Literal["given", "model"], str]]:
+        """The prompt, and then what the model wrote and what it was told in between, as whole texts."""
+        row, turns = rollout.row, list[tuple[Literal["given", "model"], str]]()
+        runs = [(own, len(list(run))) for own, run in groupby(row["versions"] or (), lambda version: version >= 0)]
+        if self._tokenizer and len(runs) > 2:
+            ids = iter(row["token_ids"])
+            texts = ((own, self._tokenizer.decode(list(islice(ids, n)), skip_special_tokens=False)) for own, n in runs)
+            return [("model" if own else "given", text) for own, text in texts]
+        # With no tokens to go by, what the model was told is sought in the text.
+        rest, messages = row["completion"] or "", json.loads(row["messages"] or "[]") if len(runs) != 2 else []
+        later = dropwhile(
+            lambda one: one["role"] != "assistant" or str(one.get("content") or "\0") in row["prompt"], messages
+        )
+        for said, told in pairwise(later):
+            if told["role"] != "assistant" and isinstance(told.get("content"), str) and told["content"]:
+                own = str(said.get("content") or "") if said["role"] == "assistant" else ""
+                start = len(own) * rest.startswith(own)
+                if (at := rest.find(told["content"], start)) >= 0:
+                    end = at + len(told["content"])
+                    turns, rest = (
+                        [*turns, ("model", rest[: start or at]), ("given", rest[start or at : end])],
+                        rest[end:],
+                    )
+        return [("given", row["prompt"] or ""), *turns, ("model", rest)]
 
     def _decode(self, rollout: Rollout, tokenizer: Tokenizer, limit: int | None) -> Iterator[Piece]:
         ids, logprobs, versions = (rollout.row[column] for column in ("token_ids", "logprobs", "versions"))
@@ -127,11 +154,19 @@ class Reader:
         if outcome is None or not any(file.path.startswith("tensors/") for file in outcome.files):
             return None
         if self._step != outcome.step:
-            group = open_group(self._history.folder, outcome.files)
-            ids, offsets, logprobs = (
-                np.asarray(group[f"steps/{outcome.step}/{name}"]) for name in ("trajectory_id", "offsets", "logprobs")
-            )
-            self._step, self._trained = outcome.step, dict(zip(ids, np.split(logprobs, offsets[1:]), strict=False))
+            self._step, self._trained = outcome.step, {}
+            try:
+                self._history.folder.verify(next(file for file in outcome.files if file.path.startswith("tensors/")))
+                group = open_group(self._history.folder, outcome.files)
+                ids, offsets, logprobs = (
+                    np.asarray(group[f"steps/{outcome.step}/{name}"])
+                    for name in ("trajectory_id", "offsets", "logprobs")
+                )
+                self._trained = dict(zip(ids, np.split(logprobs, offsets[1:]), strict=False))
+            except DamageError as error:
+                self.missing.add(error.fault)
+            except FileNotFoundError:
+                self.missing.add("the index of tensors/ is missing")
         return self._trained.get(rollout.row["trajectory_id"])
 
 

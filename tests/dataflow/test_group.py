@@ -2,6 +2,9 @@ import signal
 
 import pytest
 import torch
+from dask.utils import key_split
+from distributed import get_task_stream
+from distributed.utils import color_of, palette
 
 from dataflow import host
 from dataflow.cluster import Cluster
@@ -9,7 +12,7 @@ from dataflow.errors import WorkerError
 from dataflow.group import Each, Split, WorkerGroup
 from dataflow.placement import Spec
 from tests.dataflow.members import Counter
-from tests.runs import until
+from tests.runs import TASK, until
 
 
 @pytest.fixture
@@ -74,3 +77,12 @@ def test_a_worker_that_freezes_before_it_joins_is_replaced():
         frozen.send_signal(signal.SIGSTOP)
         (worker,) = until(lambda: cluster.workers().result(), 60)
         assert (worker.pid != frozen.pid, frozen.poll()) == (True, -signal.SIGKILL)
+
+
+def test_a_runs_tasks_have_colours_of_their_own_in_the_dashboard(train, client):
+    with get_task_stream(client) as stream:
+        train("run.steps=2", "train.workers=2", f"data.eval={TASK}:held_out")
+    shades = {name: palette.index(color_of(name)) for name in {key_split(task["key"]) for task in stream.data}}
+    main = sorted(shades[name] for name in ("generate_text", "train", "publish_weights"))
+    others = [shades[name] for name in ("scoring", "update", "save", "persist", "evaluate")]
+    assert len({*main, *others}) == 8 and min(main[1] - main[0], main[2] - main[1]) >= 5

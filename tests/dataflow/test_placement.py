@@ -1,7 +1,18 @@
 import pytest
 
 from dataflow.errors import ClusterError
-from dataflow.placement import ROLES, Needs, Role, Worker, assign_roles, claim_gpus, local_specs
+from dataflow.placement import (
+    GENERATOR,
+    ROLES,
+    TEACHER,
+    TRAINER,
+    Needs,
+    Role,
+    Worker,
+    assign_roles,
+    claim_gpus,
+    local_specs,
+)
 
 
 def asking(generators=None, trainers=None, evaluators=0, **options):
@@ -18,8 +29,12 @@ def node(host, count, roles=()):
 
 
 def sizes(layout):
-    assert not layout.roles["episodes"]
-    return (*(len(own) for role, own in layout.roles.items() if role != "episodes"), layout.shared, layout.overlap)
+    assert not any(layout.roles[role] for role in ("episodes", "teacher"))
+    return (
+        *(len(own) for role, own in layout.roles.items() if role not in ("episodes", "teacher")),
+        layout.shared,
+        layout.overlap,
+    )
 
 
 @pytest.mark.parametrize(
@@ -66,21 +81,22 @@ def test_ranks_stay_on_few_nodes_and_annotations_are_obeyed():
 
 
 def test_a_new_role_is_one_entry(monkeypatch):
-    monkeypatch.setitem(ROLES, "teacher", Role("teacher", has_engine=False))
-    needs = Needs({"generator": None, "trainer": None, "teacher": 2}, gpus_per_engine=2)
+    monkeypatch.setitem(ROLES, "critic", Role("critic", has_engine=False))
+    needs = Needs({"generator": None, "trainer": None, "critic": 2}, gpus_per_engine=2)
     layout = machine(needs, 8)
     assert {role: [worker.gpus for worker in workers] for role, workers in layout.roles.items()} == {
         "episodes": [],
         "generator": [("4", "5")],
         "trainer": [("0",), ("1",), ("2",), ("3",)],
+        "teacher": [],
         "evaluator": [],
-        "teacher": [("6",), ("7",)],
+        "critic": [("6",), ("7",)],
     }
-    assert "; 2 teachers on here GPU 6, here GPU 7; overlapping" in str(layout)
+    assert "; 2 critics on here GPU 6, here GPU 7; overlapping" in str(layout)
     borrowed = assign_roles(Needs(needs.counts), node("a", 4))
     assert sizes(borrowed) == (1, 1, 0, 2, False, True)
     assert len({worker for workers in borrowed.roles.values() for worker in workers}) == 4
-    with pytest.raises(ClusterError, match=r"trainer rank\(s\), 2 teacher\(s\), and found 2 free"):
+    with pytest.raises(ClusterError, match=r"trainer rank\(s\), 2 critic\(s\), and found 2 free"):
         assign_roles(Needs(needs.counts), node("a", 2))
 
 
@@ -117,3 +133,19 @@ def test_gpus_are_told_apart_by_uuid_and_not_by_name_or_host():
     both = Worker("z", gpus=("0", "1"), host="z", uuids=("GPU-a", "GPU-b"))
     assert claim_gpus(both, 1, [one]) == Worker("z", gpus=("1",), host="z", uuids=("GPU-b",))
     assert claim_gpus(both, 1, jobs).gpus == ("0",)
+
+
+@pytest.mark.parametrize(
+    "gpus, teachers, overlap, counts, is_guest",
+    [
+        (1, None, None, (1, 1, 1), True),
+        (4, None, None, (2, 2, 2), True),
+        (4, 1, True, (2, 1, 1), False),
+        (8, None, None, (4, 3, 1), False),
+    ],
+)
+def test_a_teacher_with_no_device_takes_turns_with_the_generators(gpus, teachers, overlap, counts, is_guest):
+    needs = Needs({GENERATOR: None, TRAINER: None, TEACHER: teachers}, overlap=overlap)
+    layout = assign_roles(needs, [Worker(**vars(spec)) for spec in local_specs(needs, list(map(str, range(gpus))))])
+    assert tuple(len(layout.roles[role]) for role in (GENERATOR, TRAINER, TEACHER)) == counts
+    assert (layout.roles[TEACHER] == layout.roles[GENERATOR], layout.overlap) == (is_guest, not is_guest)

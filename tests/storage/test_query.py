@@ -1,3 +1,4 @@
+import json
 import math
 
 import pyarrow as pa
@@ -110,7 +111,7 @@ def test_a_group_of_equal_rewards_does_not_match_a_ratio():
         ("(reward > 0) & passed", "write and, or, not"),
         ("1 < 2", "names no column"),
         ("", "not a column"),
-        ("open('ran', 'w')", "not a column"),
+        ("open('ran', 'w')", "the only function"),
         ("completion.__class__ == 1", "like with like"),
         ("passed or " * 2000 + "passed", "10,000 characters"),
     ],
@@ -121,3 +122,48 @@ def test_a_bad_query_is_refused_with_its_cause(text, cause, tmp_path, monkeypatc
     with pytest.raises(InputError, match=cause):
         Query(text, TRAJECTORIES)
     assert not list(tmp_path.iterdir())
+
+
+DATA = [
+    {"kind": "agg", "level": 3, "hard": True, "info": {"tags": ["a", "b"]}},
+    {"kind": "join", "level": "12", "hard": "false", "info": '{"tags": ["b"]}'},
+    {"level": [1], "info": 7},
+]
+
+
+@pytest.mark.parametrize(
+    ("text", "rows"),
+    [
+        ('row["kind"] == "agg"', [0]),
+        ('row.kind != "agg"', [1]),
+        ("row.kind is None", [2]),
+        ("2 < row.level <= 12 and row.level * 2 > 6", [1]),
+        ("row.level in [3, 4]", [0]),
+        ('row.kind in ["join"]', [1]),
+        ("row.hard", [0]),
+        ("not row.hard or row.hard == true", [0, 1]),
+        ('row["info"]["tags"][-1] == "b"', [0, 1]),
+        ('"a" in row.info.tags', [0]),
+        ('matches(row.kind, "^j")', [1]),
+        (r'matches(completion, "(?i)^PAR|\d")', [0, 2]),
+        (r'not matches(completion, r"\bRome\b")', [0, 2]),
+    ],
+)
+def test_the_datas_own_columns_and_patterns(text, rows):
+    cells = [{"row": json.dumps(one), "completion": said} for one, said in zip(DATA, ("Paris", "in Rome", "Romeo 2"))]
+    assert Query(text, TRAJECTORIES).rows(pa.Table.from_pylist(cells, TRAJECTORIES)).tolist() == rows
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('kind == "agg"', r'write row\["kind"\]'),
+        ('matches(completion, "(?<=a)b")', "no lookaround"),
+        (r'matches(completion, "\bRome")', "backspace"),
+        ("len(completion) > 3", "the only function is"),
+        ('matches(reward, "1")', "like with like"),
+    ],
+)
+def test_mistakes_with_those_are_explained(text, cause):
+    with pytest.raises(InputError, match=cause):
+        Query(text, TRAJECTORIES)

@@ -85,6 +85,18 @@ def test_a_run_in_a_bucket_stops_resumes_and_equals_one_on_a_disk(bucket, start,
     assert Folder(run.path).walk("scratch") == []
 
 
+def test_a_run_in_a_bucket_is_forked_exported_and_begun_from(bucket, train, client, plain_run, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "cache"))
+    run, there = train(f"run.dir={bucket}/source", "checkpoint.every=1"), f"cluster.address={client.scheduler.address}"
+    assert execute(["fork", run.path, "--step", "2", "--out", f"{bucket}/fork", there]) == 0
+    assert execute(["export", "model", f"{bucket}/fork", "--out", str(tmp_path / "model")]) == 0
+    chained = train(f"model.name={bucket}/fork@3", "train.lr=0", "run.steps=1")
+    for found in (AutoModelForCausalLM.from_pretrained(tmp_path / "model").state_dict(), weights(chained)):
+        assert all(found[name].equal(tensor) for name, tensor in weights(plain_run).items())
+    assert execute(["prune", f"{bucket}/fork", "--models", "0"]) == 0
+    assert (open_run(f"{bucket}/fork").verify(), Folder(f"{bucket}/fork").walk("models")) == ([], [])
+
+
 @pytest.mark.parametrize("where", ["disk", "bucket"])
 def test_racing_writers_get_one_winner(request, tmp_path, where):
     if where == "bucket":

@@ -17,17 +17,24 @@ import argparse
 import glob
 import json
 import os
-from typing import TYPE_CHECKING
+import tempfile
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
 
 from rollout.data.config import Source
 from storage.errors import InputError
 from storage.terminal import plain
+from training.commands.export import step_or_best
 from training.commands.train import split_recipe
 from training.config.keys import Config
 from training.config.loading import config_from, load_config
 from training.config.overrides import keys_of
 
 if TYPE_CHECKING:
+    from storage.folder import Folder
+    from storage.history import History
     from storage.run import Run
     from training.evaluation.standalone import StandaloneEvaluation
 
@@ -36,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="MODEL_OR_RUN")
     parser.add_argument("overrides", nargs="*", metavar="[RECIPE] KEY=VALUE")
     parser.add_argument("--out", metavar="DIR", help="the new run directory; by default a new folder in runs/")
-    parser.add_argument("--step", type=lambda s: s if s == "best" else int(s), help="a run's model: a step, or best")
+    parser.add_argument("--step", type=step_or_best, help="a run's model: any step, or best")
     parser.add_argument("--watch", action="store_true", help="go on until the run has finished or failed")
 
 
@@ -45,14 +52,15 @@ def run(args: argparse.Namespace) -> int:
     from training.commands.foreground import run_in_foreground
 
     hide_gpus()
-    return run_in_foreground(lambda: _prepare(args), (lambda _: []) if args.watch else _closing)
+    with ExitStack() as cleanup:
+        return run_in_foreground(lambda: _prepare(args, cleanup), (lambda _: []) if args.watch else _closing)
 
 
-def _prepare(args: argparse.Namespace) -> StandaloneEvaluation:
+def _prepare(args: argparse.Namespace, cleanup: ExitStack) -> StandaloneEvaluation:
+    from storage.events import Parent
     from storage.folder import Folder
     from storage.history import History, read_record
-    from storage.run import Run
-    from storage.writer import new_directory
+    from storage.writer import check_new, new_directory
     from training import project
     from training.evaluation.standalone import StandaloneEvaluation
     from training.preflight import read_inputs
@@ -71,7 +79,8 @@ def _prepare(args: argparse.Namespace) -> StandaloneEvaluation:
     folder = source if args.watch else Folder(args.out or new_directory("eval"))
     stored = history.origin.config | {"model": history.origin.config["model"] | {"name": history.record.pins.model}}
     if not args.watch:
-        model = Run(source.url).model_path(args.step)
+        check_new(folder)
+        model, step = _model_of(history, args.step, folder, overrides, cleanup)
         stored |= {"model": stored["model"] | {"name": model, "lora_rank": 0}, "track": {}}
     config = config_from(stored, overrides)
     recorded = project.recorded_code(history.origin, overrides)
@@ -81,7 +90,28 @@ def _prepare(args: argparse.Namespace) -> StandaloneEvaluation:
     config = config if args.watch else _held_out(config)
     project.announce(source.url, project.stored_programs(config, recorded, overrides, evaluates=True))
     inputs = read_inputs(config, history.record.pins, trains=False, recorded=recorded)
+    if not args.watch:
+        parent = Parent(run=source.url, run_id=history.record.run_id, step=step)
+        inputs = replace(inputs, pins=inputs.pins.model_copy(update={"parent": parent}))
     return StandaloneEvaluation(inputs, folder, history if args.watch else None, source.url)
+
+
+def _model_of(
+    history: History, step: int | Literal["best"] | None, out: Folder, overrides: list[str], cleanup: ExitStack
+) -> tuple[str, int]:
+    """A step that has no saved model is rolled forward to. That model lies beside `out` until the `cleanup`."""
+    from storage.lineage import step_of
+    from storage.run import Run
+    from training.derived.models import export_model
+
+    models = history.saved["model"]
+    number = max(models, default=history.step) if step is None else step_of(history, step)
+    if not number or number in models:
+        return Run(history.folder.address).model_path(number), number
+    (beside := Path(out.root).parent if out.is_local else Path.cwd()).mkdir(parents=True, exist_ok=True)
+    model = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix=".model-", dir=beside)), "model")
+    export_model(history, number, model, None, [text for text in overrides if text.startswith("cluster.")])
+    return str(model), number
 
 
 def _with_data_in(directory: str, config: Config) -> Config:

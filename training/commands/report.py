@@ -10,6 +10,7 @@ from storage.terminal import plain
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", metavar="RUN", help="a run directory, by path or URL; curves are overlaid")
     parser.add_argument("--out", metavar="FILE", default="report.html", help="where to write (default: report.html)")
+    parser.add_argument("--trace", action="append", default=[], metavar="QUERY", help="add a behaviour's trace")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -21,7 +22,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"a report holds up to {len(COLOURS)} runs, and {len(args.runs)} were given")
     if "://" in args.out:
         raise InputError(f"--out must be a local file, not {args.out}")
-    page, out = report([History(Folder(path)) for path in args.runs]).encode(), Path(args.out).expanduser()
+    page, out = report([History(Folder(path)) for path in args.runs], args.trace).encode(), Path(args.out).expanduser()
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         out.write_bytes(page)

@@ -8,15 +8,21 @@ The run's files of code and data are read again, from the folder in which it was
 
 import argparse
 import sys
-from contextlib import chdir
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from storage.errors import InputError
 from storage.terminal import plain
 from training.commands.train import train
 from training.config.credentials import redacted_keys
+from training.config.keys import Config
 from training.config.loading import config_from
 from training.config.overrides import keys_of
+
+if TYPE_CHECKING:
+    from storage.history import History
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,11 +35,18 @@ def run(args: argparse.Namespace) -> int:
     from storage.history import History
     from storage.writer import check_resumable
 
-    history, keys = History(Folder(args.run)), keys_of(args.overrides)
-    url, origin = history.folder.url, history.origin
-    check_resumable(history.record, url)
+    history = History(Folder(args.run))
+    check_resumable(history.record, history.folder.url)
+    with stored_settings(history, args.overrides) as config:
+        return train(config.replace("run", dir=history.folder.url), history)
+
+
+@contextmanager
+def stored_settings(history: "History", overrides: list[str]) -> Iterator[Config]:
+    """A run's newest settings with `overrides`. The block runs in the folder in which that run was started."""
+    url, origin, keys = history.folder.url, history.origin, keys_of(overrides)
     if "run.dir" in keys:
-        raise InputError("run.dir cannot be given: the run is the first argument")
+        raise InputError("run.dir cannot be given: the command's arguments name the run")
     if lost := sorted(redacted_keys(origin.config) - keys - {"run.dir", "cluster.address"}):
         raise InputError(f"{url} did not store the secret in {' and '.join(lost)}: give that setting again")
     if (address := origin.config["cluster"]["address"]) and "cluster.address" not in keys:
@@ -41,7 +54,7 @@ def run(args: argparse.Namespace) -> int:
     here = Path.cwd()
     there = began if (began := Path(origin.working_directory or here)).is_dir() else here
     # Consent to one change of the data is not consent to the next.
-    overrides = ["data.accept_changes=false", *args.overrides]
+    overrides = ["data.accept_changes=false", *overrides]
     config = config_from(origin.config, overrides, typed_in=None if there == here else here, same_run=True)
     with chdir(there):
-        return train(config.replace("run", dir=url), history)
+        yield config

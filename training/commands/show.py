@@ -58,10 +58,11 @@ def run(args: argparse.Namespace) -> int:
         print(summary(Overview(history)))
         return 0
     from storage.views.rollouts import Rollouts
+    from storage.views.tokens import Reader
 
-    count = 0
+    count, reader = 0, Reader(history)
     for count, rollout in enumerate(Rollouts(history).matching(args.query, args.step), 1):
-        print(rollout_text(rollout, CHARACTERS), end="\n\n", flush=True)
+        print(rollout_text(rollout, reader.turns(rollout), CHARACTERS), end="\n\n", flush=True)
         if count == args.limit:
             print(f"Stopped at {count}. Raise --limit for more.")
             return 0

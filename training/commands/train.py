@@ -40,7 +40,7 @@ def _check_is_quick_start(url: str, config: Config, overrides: list[str]) -> Non
     from storage.history import read_record
 
     record = read_record(folder := Folder(url))
-    if record and record.command in ("train", "reproduce"):
+    if record and record.trains:
         theirs = [Path(source["path"]).name for source in record.config["data"]["train"]]
         if theirs != [Path(source.path).name for source in config.data.train]:
             rest = [override for override in overrides if keys_of([override]) != {"run.dir"}]

@@ -1,4 +1,4 @@
-"""Runs that are made from stored rollouts, with no training: what importing and rescoring share."""
+"""Runs that are made from stored rollouts, with no training: what importing, rescoring and forking share."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -34,14 +34,14 @@ def check_out(out: Folder, source: Folder) -> None:
 
 
 @contextmanager
-def new_run(folder: Folder, record: Record) -> Iterator[Writer]:
-    """A run that is finished when the block ends. It cannot be resumed, so an error leaves nothing of it."""
+def new_run(folder: Folder, record: Record, end: Ended | None = None) -> Iterator[Writer]:
+    """A run that is finished when the block ends, or has that `end`. An error leaves nothing of it."""
     before = set(folder.names())
     with folder.provisional():
         writer = Writer(folder, record)
         try:
             yield writer
-            writer.end(Ended(status="finished"))
+            writer.end(end or Ended(status="finished"))
         except BaseException:
             with suppress(OSError):
                 _take_back(writer)

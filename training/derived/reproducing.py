@@ -19,7 +19,9 @@ from storage.events import Execution, Generated, Metric, Planned, Record
 from storage.folder import File, Folder
 from storage.groups import read_groups
 from storage.history import History
-from storage.plan import Plan, PlannedRow
+from storage.plan import Plan, PlannedRow, Update
+from storage.query import Query
+from storage.rows import ROWS, training_sources
 from storage.writer import Writer, check_new
 from training import project
 from training.algorithms.presets import PRESETS
@@ -51,13 +53,19 @@ _FIXED = (
 )
 
 
-def prepare(source: str, out: str, overrides: Sequence[str], client: Client | None = None) -> Driver:
-    """The driver of a new run in `out` that takes the steps of the run `source`. Raises InputError if it cannot."""
+def prepare(
+    source: str, out: str, overrides: Sequence[str], client: Client | None = None, without: str | None = None
+) -> Driver:
+    """The driver of a new run in `out` that takes the steps of the run `source`. Raises InputError if it cannot.
+
+    The rows that match the query `without` are left out of its plans.
+    """
     history, folder, keys = History(Folder(source)), Folder(out), keys_of(overrides)
     pins, ranks = history.record.pins, [o.execution.ranks for o in history.outcomes.values() if o.execution]
-    if not pins or not ranks or history.record.command not in ("train", "reproduce"):
+    if not pins or not ranks or not history.record.trains:
         raise InputError(f"{history.folder.url} has no step of its own training to reproduce")
     check_new(folder)
+    left_out = set[str]() if without is None else _matching(history, Query(without, ROWS))
     evaluates = any(key.startswith(("eval.", "data.eval")) for key in keys)
     if fixed := sorted(key for key in keys if key.startswith(_FIXED) and key not in ("data.eval", "rollout.engine")):
         raise InputError(f"{fixed[0]} cannot change, because the rows and their order are the original's")
@@ -81,9 +89,16 @@ def prepare(source: str, out: str, overrides: Sequence[str], client: Client | No
     if inputs.pins.weights != pins.weights and "model.name" not in keys:
         raise InputError(f"{pins.model} no longer has the weights that the run began with: name them in model.name")
     inputs = replace(inputs, pins=inputs.pins.model_copy(update={"data": pins.data}))
-    identity = Record(command="reproduce", source=history.folder.url)
-    session, plans = Session(folder, config.run.steps), PlanCopier(history, inputs, keys)
+    identity = Record(command="reproduce", source=history.folder.url, without=without)
+    session, plans = Session(folder, config.run.steps), PlanCopier(history, inputs, keys, left_out)
+    if without is not None:
+        session.progress.note(f"{len(left_out):,} stored row(s) match the query, and are left out.")
     return Driver(inputs, session, plans, identity=identity, client=client)
+
+
+def _matching(history: History, query: Query) -> set[str]:
+    found = (source.read(history.folder, ["trajectory_id"], query) for source in training_sources(history))
+    return {name for table in found for name in table["trajectory_id"].to_pylist()}
 
 
 def _train_keys(keys: set[str], config: Config) -> set[str]:
@@ -93,10 +108,10 @@ def _train_keys(keys: set[str], config: Config) -> set[str]:
 
 
 class PlanCopier:
-    """The `PlanSource` of a reproduced run. Each plan is that of `source`, but for the train keys in `keys`."""
+    """The `PlanSource` of a reproduced run. Its plans are `source`'s, but for the train `keys` and `left_out`."""
 
-    def __init__(self, source: History, inputs: Inputs, keys: set[str]) -> None:
-        config, self._source = inputs.config, source
+    def __init__(self, source: History, inputs: Inputs, keys: set[str], left_out: set[str]) -> None:
+        config, self._source, self._left_out = inputs.config, source, left_out
         self._keys = _train_keys(keys, config)
         self._selection = Selection.of(config, inputs.code)
 
@@ -146,6 +161,18 @@ class PlanCopier:
             ]
             ledger = pa.Table.from_pylist(entries, tables.LEDGER)
         plan = plan.model_copy(update=changes)
+        if gone := self._left_out.intersection(row.trajectory_id for row in plan.rows):
+            # The denominators stay, so every other row has the weight that it had.
+            updates = [
+                Update(rows=[row for row in one.rows if row.trajectory_id not in gone], denominator=one.denominator)
+                for one in plan.updates
+            ]
+            plan = plan.model_copy(update={"updates": updates})
+            entries = [
+                e | {"fate": "left_out", "advantage": None} if e["trajectory_id"] in gone else e
+                for e in ledger.to_pylist()
+            ]
+            ledger = pa.Table.from_pylist(entries, tables.LEDGER)
         file, copy = plan.write(self._folder), tables.write(self._folder, tables.new_path("ledger", step), ledger)
         kept = original.model_dump(exclude={"id", "time", "plan", "ledger"})
         await self._copy([*(part.file for part in original.parts), *original.held_out])
@@ -159,6 +186,7 @@ class PlanCopier:
             if group.id in wanted:
                 if self._selection.lacks_teacher(group):
                     raise InputError(f"{self._source.folder.url} has no teacher's logprobs for step {plan.step}")
+                group.rows = [row for row in group.rows if row.trajectory_id not in self._left_out]
                 advantages |= self._selection.advantages(group)
         return [row._replace(advantage=advantages.get(row.episode_id, 0.0)) for row in plan.rows]
 

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from contextlib import nullcontext
 from datetime import timedelta
+from typing import Any
 
 from rich.console import Console
 from rich.live import Live
@@ -13,14 +14,14 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from rollout.text import common_length
 from storage import tables
+from storage.prompts import text_of
 from storage.run import Run
 from storage.terminal import plain
+from storage.views.findings import collapsed
 from storage.views.overview import Overview, clip
 from training.monitoring.progress import Evaluated, Note, Progress, StepDone
-
-_DOING = {"generate": "generating", "plan": "planning", "train": "training", "save": "saving"}
-_DOING |= {"publish": "publishing weights", "evaluate": "evaluating"}
 
 
 def follow(progress: Progress, over: threading.Event, timeout: float | None) -> bool:
@@ -77,7 +78,7 @@ def _numbers(metrics: dict[str, float]) -> str:
 
 def _panel(progress: Progress, latest: str) -> Table:
     bar = Table.grid(padding=(0, 2))
-    doing = Text(_DOING.get(progress.doing, progress.doing), "dim")
+    doing = Text(progress.activity, "dim")
     bar.add_row(f"step {progress.step}/{progress.steps}", ProgressBar(progress.steps or 1, progress.step, 30), doing)
     panel = Table.grid()
     panel.add_row(bar)
@@ -130,12 +131,13 @@ def closing_lines(run: Run) -> list[str]:
             lines.append(f"{title}, step {start} -> {end}: {series[start]:.3f} -> {series[end]:.3f}")
     if skipped := overview.facts().get("Skipped"):
         lines.append(f"Skipped {skipped}.")
+    for found in collapsed(overview):
+        lines += ["", f"{found.title}. {found.text}", f"  {found.command}"]
     sampled = [] if overview.fine_tunes else [part for part in history.parts if part.positions][-1:]
     if parts := [part for part in (results[-1].parts if results else []) or sampled if part.rows]:
         rows = range(0, parts[0].rows, -(-parts[0].rows // 3))
-        for row in tables.read(
-            history.folder, parts[0].file, columns=["task", "completion", "reward"], rows=rows
-        ).to_pylist():
+        columns = ["task", "prompt", "messages", "reward"]
+        for row in tables.read(history.folder, parts[0].file, columns=columns, rows=rows).to_pylist():
             lines += ["", *_sample(row)]
     lines += ["", f"Run:    {run.path}"]
     if history.saved["model"]:
@@ -143,12 +145,10 @@ def closing_lines(run: Run) -> list[str]:
     return [plain(line) for line in lines]
 
 
-def _sample(row: dict[str, str]) -> list[str]:
-    messages = json.loads(row["task"])["messages"] if row["task"] else []
-    question = next((str(message["content"]) for message in reversed(messages) if message["role"] == "user"), "")
-    begun = messages[-1]["content"] if messages and messages[-1]["role"] == "assistant" else ""
-    question, answer = (clip(" ".join(text.split()), 200) for text in (question, begun + row["completion"]))
-    return [
-        f"  {question}",
-        f"  > {answer}  (reward {'none' if row['reward'] is None else format(row['reward'], 'g')})",
-    ]
+def _sample(row: dict[str, Any]) -> list[str]:
+    """The question, and the last few messages after it."""
+    asked, messages = json.loads(row["task"])["messages"], json.loads(row["messages"])
+    later = messages[min(common_length(asked, messages), len(messages) - 1) :][-3:]
+    texts = [("", text_of(row)), *(("> " if one["role"] == "assistant" else "| ", one.get("content")) for one in later)]
+    lines = [f"  {mark}{clip(' '.join(str(text).split()), 200)}" for mark, text in texts]
+    return [*lines[:-1], f"{lines[-1]}  (reward {'none' if row['reward'] is None else format(row['reward'], 'g')})"]

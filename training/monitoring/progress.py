@@ -11,6 +11,8 @@ from storage.folder import File
 
 PHASES = ("generate", "plan", "train", "save", "publish", "evaluate")
 SAMPLE_ROWS = 8
+_ACTIVITIES = {"generate": "generating", "plan": "planning", "train": "training", "save": "saving"}
+_ACTIVITIES |= {"publish": "publishing weights", "evaluate": "evaluating"}
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,10 @@ class Progress:
     listeners: list[Callable[[StepDone | Evaluated], None]] = field(default_factory=list)
     _phases: Counter[str] = field(default_factory=Counter)
     _since: float = field(default_factory=time.perf_counter)
+
+    @property
+    def activity(self) -> str:
+        return _ACTIVITIES.get(self.doing, self.doing)
 
     def report(self, event: StepDone | Evaluated) -> None:
         self.news.append(event)

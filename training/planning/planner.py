@@ -113,7 +113,7 @@ class Planner:
             verdicts, groups = list(fresh.verdicts), [verdict.group for verdict in fresh.verdicts]
             if self._replay:
                 verdicts += self._replay.take(step)
-                self._replay.observe(groups)
+                self._replay.observe(groups, step)
             retired, restored = self._curriculum.observe(groups, fresh.cursor) if self._curriculum else ([], [])
             if undone := self._history.plans.get(step):
                 # Older releases apply every plan that they read, so a plan takes back what the one it replaces did.

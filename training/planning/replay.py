@@ -2,7 +2,7 @@
 
 import random
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -19,12 +19,15 @@ from storage.groups import COLUMNS, Group, read_groups, summarise
 from storage.history import History, read_record
 from storage.ledger import Verdict
 from storage.query import Query
+from storage.rows import ROWS, sources_to_learn_from, training_sources
 from storage.writer import Writer
 from training.inputs import Inputs
 from training.planning.selection import Selection
 from training.workers.cluster import RunCluster
 
 GROUPS_A_FILE = 256
+Steps = Mapping[str, int | None]
+"""By group, the step at which its own run trained it."""
 
 
 class Candidate(NamedTuple):
@@ -33,6 +36,8 @@ class Candidate(NamedTuple):
     group_id: str
     folder: Folder
     file: File
+    step: int | None = None
+    """At which its own run trained it, if the query asks about that."""
 
 
 class Replay:
@@ -45,7 +50,8 @@ class Replay:
         self._config, self._seed, self._per_step = config.replay, config.run.seed, config.replayed_per_step
         self._rendering, self._needs_teacher = inputs.rendering, config.train.objective.teacher_weight > 0
         self._needs_logprobs = config.train.objective.loss != "sft"
-        self._query = None if config.replay.query is None else Query(config.replay.query, tables.TRAJECTORIES)
+        self._query = None if config.replay.query is None else Query(config.replay.query, ROWS)
+        self._asks_step = bool(self._query and "step" in self._query.columns)
         sources = [folder if name == "self" else Folder(name) for name in config.replay.sources or ["self"]]
         self._own = any(source.url == folder.url for source in sources)
         self._window: deque[Candidate] = deque(maxlen=config.replay.window)
@@ -56,9 +62,11 @@ class Replay:
             if source.url == folder.url:
                 continue
             if history and history.has_used("replay", "sources", name) and not read_record(source):
+                if self._asks_step:
+                    raise InputError(f"replay.query names step, which only {source.url} knows, and that run is gone")
                 self.notes.append(f"{source.url} is gone, so only the groups that were copied in are replayed.")
                 for file in (part.file for part in history.parts if part.replayed):
-                    found |= {v.group.id: Candidate(v.group.id, folder, file) for v in self._verdicts(folder, file)}
+                    found |= {v.group.id: Candidate(v.group.id, folder, file) for v in self._verdicts(folder, file, {})}
             else:
                 found |= {candidate.group_id: candidate for candidate in self._scan(source)}
         self._others = sorted(found.values(), key=lambda candidate: derive_seed(config.run.seed, candidate.group_id))
@@ -76,12 +84,13 @@ class Replay:
         """Fill the window as it was when `history` ended."""
         cursor = history.cursor
         found: list[tuple[int, Candidate]] = []
-        drawn = [part for part in history.parts if part.positions and self._own]
-        for part in sorted(drawn, key=lambda part: max(part.positions), reverse=True):
-            if len(found) >= self._config.window and max(part.positions) < min(found)[0]:
+        drawn = [source for source in training_sources(history) if source.part.positions and self._own]
+        for source in sorted(drawn, key=lambda source: max(source.part.positions), reverse=True):
+            if len(found) >= self._config.window and max(source.part.positions) < min(found)[0]:
                 break
-            groups = [g for g in read_groups(self._folder, [part], history.record.run_id) if g.position < cursor]
-            found += [(group.position, candidate) for group, candidate in self._own_candidates(groups)]
+            groups = [g for g in read_groups(self._folder, [source.part], history.record.run_id) if g.position < cursor]
+            steps = {group.id: source.steps[group.position] for group in groups}
+            found += [(group.position, candidate) for group, candidate in self._own_candidates(groups, steps)]
         self._window.clear()
         self._window.extend(candidate for _, candidate in sorted(found, key=lambda pair: pair[0]))
 
@@ -103,12 +112,13 @@ class Replay:
         if skipped:
             message = f"{len(skipped):,} imported conversation(s) are skipped, one because {skipped[0]}."
             cluster.record_incident("data", None, message)
-        self._others = [Candidate(c.group_id, self._folder, file_of[c.group_id]) for c in self._others]
+        self._others = [c._replace(folder=self._folder, file=file_of[c.group_id]) for c in self._others]
 
-    def observe(self, groups: Sequence[Group]) -> None:
-        """Fresh groups that have met their fate may be replayed from now on."""
+    def observe(self, groups: Sequence[Group], step: int) -> None:
+        """Fresh groups that have met their fate at `step` may be replayed from now on."""
         if self._own:
-            self._window.extend(candidate for _, candidate in self._own_candidates(groups))
+            steps = {group.id: step for group in groups}
+            self._window.extend(candidate for _, candidate in self._own_candidates(groups, steps))
 
     def take(self, step: int) -> list[Verdict]:
         """The groups that `step` replays. The seed decides which, so a resumed run takes the same."""
@@ -119,29 +129,31 @@ class Replay:
         else:
             # A fixed set is gone through in turn, so that each group is used once before any is used again.
             chosen = [pool[((step - 1) * count + n) % len(pool)] for n in range(count)]
-        verdicts: dict[str, Verdict] = {}
+        verdicts, steps = dict[str, Verdict](), {candidate.group_id: candidate.step for candidate in chosen}
         for file in dict.fromkeys(candidate.file for candidate in chosen):
-            verdicts |= {verdict.group.id: verdict for verdict in self._verdicts(self._folder, file)}
+            verdicts |= {verdict.group.id: verdict for verdict in self._verdicts(self._folder, file, steps)}
         return [verdicts[candidate.group_id] for candidate in chosen if candidate.group_id in verdicts]
 
-    def _matching(self, folder: Folder, file: File) -> set[int] | None:
+    def _matching(self, folder: Folder, file: File, steps: Steps) -> set[int] | None:
         if self._query is None:
             return None
-        return set(self._query.rows(tables.read(folder, file, columns=self._query.columns)).tolist())
+        table = tables.read(folder, file, columns=list({"group_id", *self._query.columns} - {"step"}))
+        own = pa.array([steps.get(name) for name in table["group_id"].to_pylist()], pa.int32())
+        return set(self._query.rows(table.append_column("step", own)).tolist())
 
-    def _verdicts(self, folder: Folder, file: File) -> Iterator[Verdict]:
-        if (chosen := self._matching(folder, file)) != set():
+    def _verdicts(self, folder: Folder, file: File, steps: Steps) -> Iterator[Verdict]:
+        if (chosen := self._matching(folder, file, steps)) != set():
             groups = summarise(Part(file=file, rows=0), tables.read(folder, file, columns=COLUMNS), "")
             yield from filter(None, (self._selection.replay(group, chosen) for group in groups))
 
-    def _own_candidates(self, groups: Iterable[Group]) -> Iterator[tuple[Group, Candidate]]:
+    def _own_candidates(self, groups: Iterable[Group], steps: Steps) -> Iterator[tuple[Group, Candidate]]:
         matching: dict[File, set[int] | None] = {}
         for group in (group for group in groups if self._selection.judge(group).fate == "trained"):
             file = group.rows[0].file
             if file not in matching:
-                matching[file] = self._matching(self._folder, file)
+                matching[file] = self._matching(self._folder, file, steps)
             if self._selection.replay(group, matching[file]):
-                yield group, Candidate(group.id, self._folder, file)
+                yield group, Candidate(group.id, self._folder, file, steps[group.id])
 
     def _scan(self, source: Folder) -> list[Candidate]:
         history = History(source)
@@ -154,13 +166,15 @@ class Replay:
             )
         if self._needs_teacher and not any(start.teacher for start in (history.record, *history.starts)):
             raise InputError(f"replay.sources: {source.url} had no teacher, so its rows cannot be distilled from")
-        parts = list(history.parts)
-        # Held-out rollouts are trained on only when they are asked for.
-        if history.record.command == "eval" or (self._query and "split" in self._query.columns):
-            parts += [part for result in history.evaluations.done.values() for part in result.parts]
-        found = [Candidate(v.group.id, source, part.file) for part in parts for v in self._verdicts(source, part.file)]
+        found, stored = list[Candidate](), sources_to_learn_from(history, self._query)
+        for one in stored:
+            asked = one.read(source, ["group_id", "step"]).to_pylist() if self._asks_step else []
+            file, steps = one.part.file, {row["group_id"]: row["step"] for row in asked}
+            found += [
+                Candidate(v.group.id, source, file, steps.get(v.group.id)) for v in self._verdicts(source, file, steps)
+            ]
         if not found:
-            if self._query and not any(self._matching(source, part.file) for part in parts):
+            if self._query and not any(len(one.read(source, ["group_id"], self._query)) for one in stored):
                 raise InputError(f"replay.query {self._query.text!r} matches no row of {source.url}")
             raise InputError(f"replay.sources: {source.url} has no group whose rewards vary, so nothing to learn from")
         return found

@@ -52,9 +52,7 @@ def write_model(policy: Policy, folder: Folder, path: str) -> Staged:
             if policy.setup.chat_template:
                 Path(scratch, "chat_template.jinja").write_text(policy.setup.chat_template, encoding="utf-8")
             config = Path(scratch, "config.json")
-            config.write_text(
-                json.dumps(json.loads(config.read_bytes(), object_hook=_in_float32) | {"dtype": "float32"}, indent=2)
-            )
+            config.write_text(with_dtype(config.read_bytes(), "float32"))
             staged |= _stage_all(scratch, folder, path)
     return staged
 
@@ -108,8 +106,13 @@ def _untrained(policy: Policy) -> list[_Piece]:
     return [_Piece({name: mapped.to("meta")}, dict, partial(read, name)) for name, mapped in others.items()]
 
 
-def _in_float32(config: dict[str, Any]) -> dict[str, Any]:
-    return config | {key: "float32" for key in ("dtype", "torch_dtype") if config.get(key)}
+def with_dtype(config: bytes, dtype: str) -> str:
+    """The text of a config.json, in which the model and each of its parts have `dtype`."""
+
+    def changed(part: dict[str, Any]) -> dict[str, Any]:
+        return part | {key: dtype for key in ("dtype", "torch_dtype") if part.get(key)}
+
+    return json.dumps(json.loads(config, object_hook=changed) | {"dtype": dtype}, indent=2)
 
 
 def _write_weights(pieces: list[_Piece], folder: Folder, path: str) -> Staged:

@@ -10,9 +10,9 @@ from dataflow.errors import WorkerError, WorkerLostError
 from dataflow.group import Each, WorkerGroup
 from dataflow.placement import TRAINER, Worker, trainer_order
 from storage.events import Execution, Planned, Saved
-from storage.folder import File, unique
+from storage.folder import File, Folder, unique
+from storage.history import History
 from storage.plan import Plan
-from storage.writer import Writer
 from training.algorithms.presets import Objective
 from training.inputs import Inputs
 from training.trainer.messages import PolicySetup, Result, default_micro_batch_tokens
@@ -31,6 +31,11 @@ class _Taking(NamedTuple):
     planned: Planned
     execution: Execution
     memory: MemoryLimits
+
+
+class _Past(NamedTuple):
+    history: History
+    drop: Callable[[Saved], object]
 
 
 class Trainer:
@@ -66,7 +71,7 @@ class Trainer:
         self._doing: Literal["loading", "other"] | _Taking = "other"
         self._has_loaded = False
         self._group: WorkerGroup | None = None
-        self._writer: Writer | None = None
+        self._past: _Past | None = None
         self._current = False
         """Whether the group has reached the log's last step."""
 
@@ -76,9 +81,9 @@ class Trainer:
             await self.with_recovery(self._try_longest_row)
         await self.with_recovery(lambda group: asyncio.sleep(0))
 
-    async def catch_up(self, writer: Writer) -> None:
-        """Reach the last step that the log has an outcome for."""
-        self._writer, self._current = writer, False
+    async def catch_up(self, history: History, drop: Callable[[Saved], object]) -> None:
+        """Reach the last step that `history` has an outcome for. `drop` takes a damaged checkpoint out of that."""
+        self._past, self._current = _Past(history, drop), False
         await self.start()
 
     async def go_back(self) -> None:
@@ -218,8 +223,8 @@ class Trainer:
         failed_at, losses = None, 0
         while True:
             try:
-                if self._writer and not (self._group and self._current):
-                    await self._roll_forward(self._writer)
+                if self._past and not (self._group and self._current):
+                    await self._roll_forward(*self._past)
                     self._current = True
                 group, self._doing = self._group or await self._form(), "other"
                 if failed_at is not None:
@@ -248,10 +253,11 @@ class Trainer:
         if self._replicas.give_up():
             self.record_incident("sharding over all the ranks")
             return
-        plan = Plan.read(self._cluster.folder, step.planned.plan)
+        folder = self._past.history.folder if self._past else self._cluster.folder
+        plan = Plan.read(folder, step.planned.plan)
         needs_advantage = Objective(**plan.settings).needs_advantage
         rows = [(plan.files[row.file], row.row) for row in plan.rows if row.advantage or not needs_advantage]
-        lengths = trained_lengths(self._cluster.folder, rows)
+        lengths = trained_lengths(folder, rows)
         if tokens := step.memory.shrink(step.execution.micro_batch_tokens, lengths):
             self.record_incident(f"trying micro-batches of {tokens} tokens")
         elif step.memory is self._memory:
@@ -307,27 +313,28 @@ class Trainer:
         if replicas > 1 and not self._has_loaded:
             cluster.progress.note(f"The trainer has {replicas} replicas, of {len(workers) // replicas} rank(s) each.")
         self._has_loaded, self._doing, self._packing = True, "other", "rows" if plain else "trees"
-        if plain and not self._writer:
+        if plain and not self._past:
             cluster.progress.note(f"This model is trained on plain rows, not prefix trees: {plain}.")
         return group
 
-    async def _roll_forward(self, writer: Writer) -> None:
-        cluster, history = self._cluster, writer.history
-        while (checkpoint := history.newest("checkpoint")) and not await self._restore(checkpoint):
-            writer.remove(checkpoint)
+    async def _roll_forward(self, history: History, drop: Callable[[Saved], object]) -> None:
+        """From the newest checkpoint that is whole, or else from the starting model."""
+        cluster = self._cluster
+        while (checkpoint := history.newest("checkpoint")) and not await self._restore(history.folder, checkpoint):
+            drop(checkpoint)
         group = self._group or await self._form()
         for planned, outcome in history.steps_after(checkpoint.step if checkpoint else 0):
             cluster.progress.doing = f"rolling forward through step {outcome.step}"
             if any(outcome.applied) and outcome.execution:
                 execution = self._possible(outcome.execution, self._past_memory)
                 self._doing = _Taking(planned, execution, self._past_memory)
-                await cluster.call(group, group.roll_forward(cluster.folder, planned.plan, execution, outcome.applied))
+                await cluster.call(group, group.roll_forward(history.folder, planned.plan, execution, outcome.applied))
 
-    async def _restore(self, checkpoint: Saved) -> bool:
+    async def _restore(self, folder: Folder, checkpoint: Saved) -> bool:
         """Load `checkpoint`, and say whether it was whole."""
         group, self._doing = self._group or await self._form(), "other"
         try:
-            await self._cluster.call(group, group.restore(self._cluster.folder, checkpoint))
+            await self._cluster.call(group, group.restore(folder, checkpoint))
         except WorkerError as error:
             if "DamageError" not in error.kinds:
                 raise

@@ -11,7 +11,7 @@ from collections import Counter
 import pytest
 import torch
 
-from rollout.engines import LISTENER, WeightsError
+from rollout.engines import LISTENER, Scored, WeightsError
 from rollout.engines.builtin import BuiltinEngine
 from rollout.engines.config import EngineConfig, EngineSetup
 from rollout.records import Sampling

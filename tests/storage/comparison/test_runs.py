@@ -177,3 +177,9 @@ def test_weights_match_by_name_across_shards_and_types(tmp_path, monkeypatch):
     found = {tensor.name: tensor for tensor in merge(job()[0] if callable(job) else job for job in jobs)}
     assert (found["w"].differing, found["w"].first.index, found["w"].max_abs) == (1, (2, 7), 28)
     assert (found["one"].values, found["one"].first, found["adapter/w"].notes) == (1, None, {"only in a"})
+
+
+def test_a_row_that_one_run_skipped_is_called_not_trained(train):
+    runs = [train("run.steps=1", f"reward.functions={TASK}:{name}") for name in ("constant", "varied")]
+    said = str(storage.compare(*runs))
+    assert "not trained in a" in said and "NaN" not in said

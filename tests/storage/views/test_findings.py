@@ -4,6 +4,7 @@ import socket
 import subprocess
 import time
 
+import numpy as np
 import pytest
 
 from storage import events
@@ -11,6 +12,7 @@ from storage.folder import Folder
 from storage.history import History
 from storage.views.findings import findings
 from storage.views.overview import Overview
+from tests.runs import TASK, history
 from tests.written import metrics
 
 STEPS = 20
@@ -131,3 +133,43 @@ def test_a_driver_that_is_gone(found):
     assert not gone("elsewhere", ended.pid, ago=60)
     assert "nothing has been committed for 60.0 min" in gone("elsewhere", ago=3600)[0]
     assert not gone("elsewhere", ago=3600, seconds=3000)
+
+
+def rewarded(path, rates, staleness=0):
+    """The findings of a run whose steps of 64 episodes pass at `rates`."""
+    config = {"rollout": {"group_size": 8}, "train": {"lr": 1e-4}}
+    (path / "run.json").write_text(events.Record(config=config).model_dump_json())
+    history = History(Folder(path))
+    for step, rate in enumerate(rates, 1):
+        numbers = {"reward_mean": rate, "reward_std": math.sqrt(rate - rate**2), "pass_rate": rate, "episodes": 64}
+        numbers |= {"no_signal_fraction": float(rate == 0), "staleness_max": staleness}
+        history.apply(events.Trained(step=step, applied=[], execution=None, metrics=metrics(numbers), files=[]))
+    return findings(Overview(history))
+
+
+@pytest.mark.parametrize(
+    "rates, staleness, version",
+    [
+        ([0.16, *[0] * 7], 0, 0),
+        ([0.1, 0.14, 0.16, 0.16, 0, 0, 0, 0, 0], 0, 3),
+        ([0.3, 0.5, 0.6, 0.7, 0.7, 0.7, 0.4, 0.1, 0.02, 0.05, 0], 2, 3),
+    ],
+)
+def test_a_collapse_names_the_version_that_sampled_the_last_good_step(tmp_path, rates, staleness, version):
+    (found,) = rewarded(tmp_path, rates, staleness)
+    assert found.title == f"Collapsed after step {version}"
+    assert found.command == f"rollbook fork {tmp_path} --step {version} --out {tmp_path}-fork train.lr=2.5e-05"
+
+
+def test_noise_and_a_fall_that_was_made_good_are_no_collapse(tmp_path):
+    chance = np.random.default_rng(0)
+    runs = [[0.6] * 5 + [0] * 5 + [0.6] * 2]
+    for rate, steps in [(0.02, 30), (0.15, 8), (0.15, 60), (0.5, 20)] * 25:
+        runs.append((chance.binomial(8, chance.beta(2 * rate, 2 - 2 * rate, (steps, 8))).sum(1) / 64).tolist())
+    assert not any(one.title.startswith("Collapsed") for rates in runs for one in rewarded(tmp_path, rates))
+
+
+def test_a_slow_reward_is_named(train):
+    run = train(f"reward.functions={TASK}:waits", "rollout.max_staleness=1", "run.steps=7", "rollout.group_size=2")
+    (found,) = (one for one in findings(Overview(history(run))) if one.title == "The trainer is idle")
+    assert "task.py:waits" in found.text and "rollout.workers" not in found.text

@@ -1,15 +1,23 @@
 import math
+import re
 import shutil
 
 import pytest
 
-from tests.runs import table
-from tests.written import SPELLED, Written, row, tricky
+import storage
+from tests.runs import history, table
+from tests.storage.test_tracing import HABIT, planted
+from tests.written import MARKUP, SPELLED, Written, row, tricky
 from training.cli import execute
 
 FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
 FLAGS += ["--disable-component-update", "--disable-sync"]
 DRAWN = """() => window.Bokeh?.documents[0]?.is_idle"""
+POINT = """([x, y]) => {
+    const view = Bokeh.index[document.querySelector("figure").lastChild.dataset.rootId];
+    const box = view.el.getBoundingClientRect();
+    return [box.x + view.frame.x_scale.compute(x), box.y + view.frame.y_scale.compute(y)];
+}"""
 CURVES = """title => {
     const figure = [...document.querySelectorAll("figure")].find(one => one.firstChild.textContent === title);
     const view = Bokeh.index[figure.lastChild.dataset.rootId], canvas = view.export().canvas;
@@ -86,6 +94,74 @@ def test_the_report_draws_searches_and_colours(plain_run, report, visit, tmp_pat
     assert len(colours) == 3
     page.fill("#search", "(.*")
     assert shown.count() == 0
+
+
+def test_the_search_takes_whole_visible_words_and_highlights_them(report, visit, tmp_path):
+    run = Written(tmp_path / "run")
+    for step in range(1, 13):
+        run.step([row("Ask", "red fox, red hen" if step == 5 else "a fox")])
+    page = visit(report(run))
+    shown = page.locator(".rb-talk:visible")
+    for typed, cards, marked in [
+        ("step 1", 1, "step 1"),
+        ("row", 0, ""),
+        ("fo", 0, ""),
+        ("HEN red", 1, "redredhen"),
+        ('"fox red"', 0, ""),
+        ('"red hen"', 1, "red hen"),
+        ("", 12, ""),
+    ]:
+        page.fill("#search", typed)
+        assert (shown.count(), "".join(page.locator("mark").all_text_contents())) == (cards, marked), typed
+    assert "holds 12 of the 12 stored rollouts" in page.inner_text("#held")
+    assert "training on sums" in shown.first.inner_text()
+
+
+def test_runs_are_told_apart_in_labels_tooltips_and_a_filter(report, visit, tmp_path):
+    names = ["lr-1", "<b id=mine>lr-2"]
+    runs = [Written(tmp_path / ("a" * 90) / name / ("z" * 90)) for name in names]
+    for count, run in enumerate(runs, 1):
+        run.step([row("Ask", "x")] * count, reward_mean=0).step([], reward_mean=count)
+    page = visit(report(*runs))
+    page.wait_for_function(DRAWN)
+    assert [text.removesuffix(" running") for text in page.locator(".run h3").all_inner_texts()] == names
+    page.select_option("#run", label=names[1])
+    assert page.locator(".rb-talk:visible").count() == 2
+    page.locator("figure").first.scroll_into_view_if_needed()
+    page.mouse.move(*page.evaluate(POINT, [2, 2]))
+    assert names[1] in page.locator(".bk-tooltip-row-value").first.inner_text(timeout=5000)
+    assert page.locator("#mine").count() == 0
+
+
+def test_a_report_says_what_a_copy_lacks(plain_run, report, visit, tmp_path):
+    copy = storage.open_run(
+        shutil.copytree(plain_run.path, tmp_path / "copy", ignore=shutil.ignore_patterns("tensors"))
+    )
+    gone = history(copy).parts[0].file.path
+    (tmp_path / "copy" / gone).unlink()
+    page = visit(report(copy))
+    assert all(words in page.inner_text(".run") for words in ("Files are missing", gone, "tensors/steps/"))
+    assert page.locator(".rb-talk").count() == len(table(plain_run.trajectories("step != 1 or split == 'eval'")))
+
+
+def test_a_trace_is_a_chart_in_the_report_and_in_a_cell(visit, tmp_path):
+    run, query = planted(tmp_path / "run", [0] * 3 + [0.4] * 3), f"{HABIT} or {MARKUP!r} in prompt"
+    assert execute(["report", run.path, "--trace", query, "--out", str(tmp_path / "report.html")]) == 0
+    (tmp_path / "cell.html").write_text("<meta charset=utf-8>" + run.trace(query)._repr_html_(), "utf-8")
+    for name in ("report.html", "cell.html"):
+        page = visit(tmp_path / name)
+        chart, line, onset = (page.locator(f".rb-chart {part}").bounding_box() for part in ("svg", "polyline", "line"))
+        assert line["height"] > 100 and (onset["x"] - chart["x"]) / chart["width"] == pytest.approx(0.6, abs=0.02)
+        assert "It set in at step 4" in page.inner_text(".rb-trace") and page.locator("img, #mine").count() == 0
+
+
+def test_tokens_are_coloured_by_the_teachers_disagreement(report, visit, tmp_path):
+    page = visit(report(Written(tmp_path / "run").step([row("A", "xyz", teacher_logprobs=[0, -0.25, -6, -0.01])])))
+    page.select_option("#colour", "teacher")
+    agreed, worse, better = (
+        [float(part) for part in re.findall(r"[\d.]+", background(token))] for token in page.locator(".rb-talk i").all()
+    )
+    assert agreed[3] == 0 < better[3] < worse[3] and worse[0] > worse[1] and better[0] < better[1]
 
 
 def test_text_changes_nothing_in_the_report(report, visit, tmp_path):

@@ -243,3 +243,17 @@ def test_an_imported_run_with_gaps_in_its_steps(tmp_path, show, reads):
     assert "Made by    rollbook import" in show(str(out))
     reads.clear()
     assert re.findall("> (.*)", show(str(out), "--step=20")) == ["0 at 20", "1 at 20"] and len(reads) == 1
+
+
+@pytest.mark.parametrize("has_tokenizer", [True, False])
+def test_a_tools_result_is_not_marked_as_sampled(tmp_path, capsys, has_tokenizer):
+    turns = {"user": "Ask", "assistant": "Call", "tool": "Result"}
+    messages = [
+        *({"role": role, "content": text} for role, text in turns.items()),
+        {"role": "assistant", "content": "Done"},
+    ]
+    run = Written(tmp_path / "run", **({} if has_tokenizer else {"tokenizer": None}))
+    run.step([row(*turns.values(), "Done", messages=json.dumps(messages), dataset="train")])
+    assert execute(["show", run.path, "--step", "1"]) == 0
+    heading, *lines = capsys.readouterr().out.splitlines()
+    assert lines[:4] == ["  | Ask", "  > Call", "  | Result", "  > Done"] and "step 1, training, reward" in heading
