@@ -92,8 +92,9 @@ def test_format_1_resumes_and_is_reproduced(old, client):
 
 
 def test_format_1_is_forked_and_traced(old, client):
-    assert (
-        cli.execute(["fork", "run", "--step", "2", "--out", "fork", f"cluster.address={client.scheduler.address}"]) == 0
-    )
-    assert distance(old, storage.open_run("fork")) < 5e-5
+    there = "run.steps=2", f"cluster.address={client.scheduler.address}"
+    assert cli.execute(["fork", "run", "--step", "2", "--out", "fork", *there]) == 0
+    assert cli.execute(["reproduce", "run", "--out", "again", "model.name=model", *there]) == 0
+    assert distance(storage.open_run("again"), storage.open_run("fork")) == 0
+    assert cli.execute(["resume", "fork", *there, "run.steps=3"]) == 0
     assert [entry.episodes for entry in old.trace("reward > 0.5").steps] == [8, 8, 8]
