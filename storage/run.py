@@ -77,11 +77,15 @@ class Run:
 
     def trajectories(self, query: str | None = None) -> dd.DataFrame:
         """Every sampled sequence, evaluation included, or those that match `query`, such as "passed and epoch > 0"."""
+        from storage.query import Query
         from storage.rows import ROWS, Source, evaluation_sources, partitions, training_sources
+        from storage.tables import TRAJECTORIES
 
         history = self._now()
         sources = training_sources(history) + evaluation_sources(history)
-        return self._frame(partitions(sources, Source.file), ROWS, query)
+        # Only on request, since a merge with the ledger would otherwise have two columns of that name.
+        has_step = query is not None and "step" in Query(query, ROWS).columns
+        return self._frame(partitions(sources, Source.file), ROWS if has_step else TRAJECTORIES, query)
 
     def trace(self, query: str | None = None) -> Trace:
         """When the rollouts that match `query` became common, and what rewarded them. With none, the rising phrases.
@@ -188,7 +192,7 @@ class _Reader:
         from storage.tables import read
 
         # A table with no columns would lose its length.
-        names = None if columns is None else list(columns) or self.schema.names[:1]
+        names = self.schema.names if columns is None else list(columns) or self.schema.names[:1]
         tables = [
             read(self.folder, one, self.schema, names, query=self.query)
             if isinstance(one, File)

@@ -125,7 +125,7 @@ def read(
 
     Only the row groups that hold those rows are decoded. A column that the file predates is null.
     """
-    whole = file.size <= SMALL_FILE or (columns is None and rows is None and query is None)
+    whole = file.size <= SMALL_FILE or (columns in (None, schema.names) and rows is None and query is None)
 
     def read_from(source: Any) -> pa.Table:
         parquet = pq.ParquetFile(source, page_checksum_verification=True, pre_buffer=not folder.is_local)

@@ -10,6 +10,8 @@ GOOD_STEPS, BAD_STEPS = 5, 2
 """The most steps before a fall that give the level that it fell from, and the fewest after it."""
 LOST = 0.7
 """The share of that level which is gone."""
+SMALLEST = 0.3
+"""In the rewards' standard deviations. Where few episodes pass, a few lucky prompts are no level to fall from."""
 CLEAR = 3.25
 """In standard errors. The fall is the largest of many, so it needs more than a single test would."""
 
@@ -50,7 +52,7 @@ def collapse(run: Overview) -> Collapse | None:
         good, bad = (
             _Sums(*(total[end] - total[first] for total in totals)) for first, end in ((start, split), (split, -1))
         )
-        has_fallen = good.mean - max(bad.mean, latest) > max(LOST * abs(good.mean), 1e-6)
+        has_fallen = good.mean - max(bad.mean, latest) > max(LOST * abs(good.mean), SMALLEST * good.std, 1e-6)
         if has_fallen and (score := _clarity(good, bad)) > clearest:
             last = max(at for at in range(start, split) if means[at] >= bad.mean + 0.75 * (good.mean - bad.mean))
             found, clearest = Collapse(steps[last], good.mean, bad.mean), score
@@ -67,6 +69,8 @@ def _of_step(run: Overview, step: int) -> _Sums:
 
 def _clarity(good: _Sums, bad: _Sums) -> float:
     """The fall in standard errors. A small run can also show one by having no group with a signal ever after."""
-    error = max((good.std + bad.std) / 2, 1e-9) * math.sqrt(1 / good.samples + 1 / bad.samples)
+    # Rare rewards make either estimate of the spread too small: the first if none is left, the second if few are.
+    both = _Sums(*(one + other for one, other in zip(good, bad, strict=True)))
+    error = max((good.std + bad.std) / 2, both.std, 1e-9) * math.sqrt(1 / good.samples + 1 / bad.samples)
     surprise = good.with_signal * math.log(1 + bad.groups / good.groups) * (bad.with_signal < 1e-6)
     return max((good.mean - bad.mean) / error, math.sqrt(2 * surprise))

@@ -121,9 +121,9 @@ def _training(runs: list[Overview]) -> dict[tuple[str, str], list[Line]]:
 
 def _plot(metric: str, lines: list[Line]) -> figure:
     """Bokeh reads LaTeX in its labels, so the page writes those. A run's name is data, which a tooltip escapes."""
-    plot = figure(height=190, sizing_mode="stretch_width", tools="box_zoom,reset", toolbar_location="above")
+    plot = figure(height=190, sizing_mode="stretch_width", tools="box_zoom,reset", toolbar_location="right")
     plot.toolbar.update(logo=None, autohide=True)
-    plot.update(toolbar_inner=True, outline_line_color=None, min_border_left=46, min_border_right=14)
+    plot.update(outline_line_color=None, min_border_left=46)
     for axis in plot.axis:
         axis.update(axis_line_color=None, minor_tick_line_color=None, major_tick_line_color=None)
     plot.xaxis.ticker, plot.xgrid.visible = BasicTicker(min_interval=1, desired_num_ticks=5), False

@@ -267,8 +267,8 @@ def test_what_is_no_run_or_a_newer_one_is_refused_by_name(tmp_path):
         check_target(Folder(tmp_path))
     with pytest.raises(storage.InputError, match="only if it is absent"):
         check_target(Folder("memory://run"))
-    (tmp_path / "run.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(storage.InputError, match="has format 2"):
+    (tmp_path / "run.json").write_text(json.dumps({"format": 3}))
+    with pytest.raises(storage.InputError, match="has format 3"):
         storage.open_run(tmp_path)
 
 

@@ -142,7 +142,7 @@ def rewarded(path, rates, staleness=0):
     history = History(Folder(path))
     for step, rate in enumerate(rates, 1):
         numbers = {"reward_mean": rate, "reward_std": math.sqrt(rate - rate**2), "pass_rate": rate, "episodes": 64}
-        numbers |= {"no_signal_fraction": float(rate == 0), "staleness_max": staleness}
+        numbers |= {"no_signal_fraction": max(0, 1 - math.ceil(32 * rate) / 8), "staleness_max": staleness}
         history.apply(events.Trained(step=step, applied=[], execution=None, metrics=metrics(numbers), files=[]))
     return findings(Overview(history))
 

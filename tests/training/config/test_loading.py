@@ -25,7 +25,11 @@ lr = 1e-5
 @pytest.mark.parametrize("name", recipes())
 def test_every_shipped_recipe_loads_and_is_listed(name, capsys):
     config = load_config(name)
-    for spec in (*config.reward.functions, config.rollout.env or "", config.data.train[0].path):
+    for spec in (
+        *config.reward.functions,
+        config.rollout.env or "",
+        (config.data.train or config.data.demonstrations)[0].path,
+    ):
         assert ".py:" not in spec or Path(spec.rpartition(":")[0]).is_file()
     with pytest.raises(SystemExit):
         execute(["train", "--help"])
@@ -70,5 +74,8 @@ def test_a_recipes_paths_lie_beside_it_however_it_was_saved(saved, tmp_path):
         (tmp_path / name).touch()
     (tmp_path / "my.toml").write_bytes(saved)
     config = load_config(tmp_path / "my.toml")
-    assert (config.train.lr, config.data.train[0].path) == (1e-5, f"{tmp_path}/prompts.jsonl")
+    assert (config.train.lr, (config.data.train or config.data.demonstrations)[0].path) == (
+        1e-5,
+        f"{tmp_path}/prompts.jsonl",
+    )
     assert config.reward.functions == [f"{tmp_path}/my.py:score", "length"]

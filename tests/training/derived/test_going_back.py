@@ -71,7 +71,7 @@ def test_asynchronous_and_lora_runs_fork(train, fork, changes):
     run = train(*changes, "eval.every=1", "eval.external=true", "checkpoint.keep=9")
     forked = fork(run, 1, "train.lr=0", "run.steps=2")
     assert all(torch.equal(weights(forked)[name], one) for name, one in weights(run, 1).items())
-    rows = table(forked.trajectories())
+    rows = table(forked.trajectories("step > 0 or step is None"))
     assert rows.groupby("step").run_id.unique().map(list).tolist() == [[run.id], [forked.id]] and len(rows) == 16
 
 
@@ -164,7 +164,7 @@ def test_exported_rows_are_demonstrations_and_pairs(source, command, tmp_path, t
 def test_queries_know_the_step_and_prompts_have_their_text(source, train):
     ledger = table(source.ledger("step == 3 and fate != 'replayed'"))
     assert table(source.trajectories("step == 3")).trajectory_id.tolist() == ledger.trajectory_id.tolist()
-    assert table(source.trajectories("split == 'eval'")).step.isna().all()
+    assert set(table(source.trajectories("step is None")).split) == {"eval"} and "step" not in source.trajectories()
     assert set(source.prompts().prompt) == {f"Say hello to number {n}." for n in range(10)}
     run = train(f"replay.sources=[{source.path},self]", "replay.query=step == 2", "replay.fraction=0.5", "run.steps=8")
     allowed = {name for one in (source, run) for name in table(one.ledger("step == 2")).trajectory_id}
