@@ -49,7 +49,8 @@ def build(path: str, commits: int) -> None:
         columns |= {"passed": rewards > 0, "segment": [0] * ROWS, "completion_tokens": [192] * ROWS}
         # A habit that sets in halfway, and that one of the reward's two components pays for.
         habit = chance.random(ROWS) < (0.3 if commit >= commits // 2 else 0.02)
-        columns["components"] = [[("right", r), ("tone", h)] for r, h in zip(rewards * 1.0, habit * 1.0, strict=True)]
+        parts = [[("right", r), ("tone", h)] for r, h in zip(rewards * 1.0, habit * 1.0, strict=True)]
+        columns["components"] = pa.array(parts, tables.TRAJECTORIES.field("components").type)
         columns |= {
             "dataset": ["made up"] * ROWS,
             "prompt": ["question " * 30] * ROWS,

@@ -84,9 +84,14 @@ def _phrases(text: str) -> set[str]:
 
 
 def _distinct(found: list[Entry]) -> list[Entry]:
-    """Of phrases that overlap and rose about as much, the longest stands for all."""
-    kept: list[Entry] = []
-    for entry in sorted(found, key=lambda one: (-round(one.after - one.before, 2), -len(one.phrase), one.phrase)):
+    """Of phrases that overlap and rose about as much, one stands for all: that with most words that rose alone."""
+    risen, kept = {entry.phrase for entry in found}, list[Entry]()
+
+    def rank(entry: Entry) -> tuple[float, int, int, str]:
+        new = len(risen.intersection(_WORD.findall(entry.phrase)))
+        return -round(entry.after - entry.before, 2), -new, len(entry.phrase), entry.phrase
+
+    for entry in sorted(found, key=rank):
         words = set(_WORD.findall(entry.phrase))
         alike = (other for other in kept if entry.after > 0.8 * other.after)
         if len(kept) < SHOWN and not any(2 * len(words & set(_WORD.findall(o.phrase))) >= len(words) for o in alike):

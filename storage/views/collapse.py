@@ -69,8 +69,9 @@ def _of_step(run: Overview, step: int) -> _Sums:
 
 def _clarity(good: _Sums, bad: _Sums) -> float:
     """The fall in standard errors. A small run can also show one by having no group with a signal ever after."""
-    # Rare rewards make either estimate of the spread too small: the first if none is left, the second if few are.
     both = _Sums(*(one + other for one, other in zip(good, bad, strict=True)))
-    error = max((good.std + bad.std) / 2, both.std, 1e-9) * math.sqrt(1 / good.samples + 1 / bad.samples)
+    # Where few episodes pass, either estimate can be too small.
+    apart = math.sqrt(good.std**2 / good.samples + bad.std**2 / bad.samples)
+    error = max(apart, both.std * math.sqrt(1 / good.samples + 1 / bad.samples), 1e-9)
     surprise = good.with_signal * math.log(1 + bad.groups / good.groups) * (bad.with_signal < 1e-6)
     return max((good.mean - bad.mean) / error, math.sqrt(2 * surprise))
