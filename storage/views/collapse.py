@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from storage.views.overview import Overview
 
-GOOD_STEPS, BAD_STEPS = 5, 2
+GOOD_STEPS, BAD_STEPS = 10, 2
 """The most steps before a fall that give the level that it fell from, and the fewest after it."""
 LOST = 0.7
 """The share of that level which is gone."""
