@@ -13,11 +13,12 @@ from rollout.chat.template import Chat
 from rollout.model.source import starting_folder
 from rollout.records import Demonstration, Prompt, Segment
 from rollout.rows import prompt_columns, segment_columns
-from storage import tables
+from storage import images, tables
 from storage.errors import InputError
 from storage.events import Part
 from storage.folder import Folder
 from storage.groups import Group, group_id, summarise
+from storage.images import Image
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Rendering:
     template_args: str
     """As JSON."""
     limit: int
+    image_args: str = "{}"
 
 
 class Shown(NamedTuple):
@@ -55,6 +57,7 @@ def write_demonstrations(
 ) -> WrittenDemonstrations:
     """Each is a group of one episode, whose ids begin with `prefix`."""
     chat, rows, too_long, refused = _chat(rendering), [], 0, {}
+    seen: list[Image] = []
     for position, epoch, demonstration in shown:
         try:
             segments = transcripts.segments(chat, demonstration, rendering.limit)
@@ -63,13 +66,13 @@ def write_demonstrations(
         except InputError as error:
             refused[position] = str(error)
         else:
-            group = group_id(prefix, position)
+            group, seen = group_id(prefix, position), seen + [image for one in segments for image in one.images]
             shared = {"run_id": folder.run_id, "split": split, "epoch": epoch, "position": position, "sample": 0}
             shared |= {"group_id": group, "episode_id": f"{group}-0"} | prompt_columns(demonstration.prompt)
             shared |= {"min_version": None, "max_version": None}
             rows += [segment_columns(f"{group}-0", n, segment) | shared for n, segment in enumerate(segments)]
     table = pa.Table.from_pylist(rows, tables.TRAJECTORIES)
-    part = Part(file=tables.write(folder, path, table), rows=len(rows))
+    part = Part(file=tables.write(folder, path, table), rows=len(rows), images=images.write(folder, seen))
     return WrittenDemonstrations(part, summarise(part, table, prefix), too_long, refused)
 
 
@@ -112,4 +115,4 @@ def _segments_of_import(chat: Chat, row: dict[str, Any], limit: int) -> list[Seg
 @lru_cache(1)
 def _chat(rendering: Rendering) -> Chat:
     folder = str(starting_folder(rendering.model, rendering.revision))
-    return Chat.load(folder, rendering.template, json.loads(rendering.template_args))
+    return Chat.load(folder, rendering.template, json.loads(rendering.template_args), json.loads(rendering.image_args))

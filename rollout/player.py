@@ -3,7 +3,8 @@
 import asyncio
 import itertools
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import pyarrow as pa
 
@@ -12,13 +13,13 @@ from rollout.agents.episodes import Episodes
 from rollout.chat.template import Chat
 from rollout.code import Code
 from rollout.engines import Sampler
-from rollout.engines.config import EngineConfig
+from rollout.engines.config import EngineConfig, EngineSetup, Vision
 from rollout.records import Prompt, Rollout, Sampling, Score, derive_seed
 from rollout.rewards.config import RewardConfig
 from rollout.rewards.scorer import Scorer
 from rollout.rows import PlayedEpisode, sample_of, to_rows
 from rollout.seeds import seed_globals
-from storage import tables
+from storage import images, tables
 from storage.dumps import recorder
 from storage.events import Missing, Part, Pins
 from storage.folder import Folder
@@ -46,10 +47,36 @@ class WorkerSetup:
     """Where `storage.dump` writes."""
     verbose_dumps: bool = False
     longest: int | None = None
+    vision: Vision | None = None
+    image_args: dict[str, Any] = field(default_factory=dict)
+
+    def chat(self, folder: str) -> Chat:
+        return Chat.load(folder, self.chat_template, self.chat_template_args, self.image_args)
+
+    def engine_setup(self, folder: str, threads: int, gpus: tuple[str, ...], shared: bool) -> EngineSetup:
+        return EngineSetup(
+            self.engine,
+            folder,
+            self.dtype,
+            self.lora_rank,
+            threads,
+            gpus,
+            shared,
+            self.longest,
+            self.vision,
+            self.image_args,
+        )
 
     def for_teacher(self, pins: Pins, tensor_parallel: int) -> "WorkerSetup":
         engine = self.engine.model_copy(update={"tensor_parallel": tensor_parallel})
-        return replace(self.for_lending(), model=pins.model, revision=pins.revision, engine=engine)
+        return replace(
+            self.for_lending(),
+            model=pins.model,
+            revision=pins.revision,
+            engine=engine,
+            lora_rank=0,
+            vision=self.vision and "frozen",
+        )
 
     def for_lending(self) -> "WorkerSetup":
         """For a generator whose episodes are played elsewhere. It needs none of the user's code and libraries."""
@@ -190,5 +217,8 @@ class Player:
                     missing.append(Missing(draw.position, draw.prompt.id, draw.prompt.dataset, episode.rollout.error))
         table = pa.Table.from_pylist(rows, tables.TRAJECTORIES)
         file = tables.write(batch.folder, batch.path, table)
-        part = Part(file=file, rows=len(rows), positions=[draw.position for draw in batch.draws], missing=missing)
+        segments = (segment for episodes in groups for episode in episodes for segment in episode.rollout.segments)
+        shown = images.write(batch.folder, (image for segment in segments for image in segment.images))
+        positions = [draw.position for draw in batch.draws]
+        part = Part(file=file, rows=len(rows), positions=positions, missing=missing, images=shown)
         return WrittenBatch(part, summarise(part, table, batch.prefix))

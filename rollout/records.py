@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from storage.images import Image
+
 Message = dict[str, Any]
 Schema = dict[str, Any]
 """A tool, as OpenAI's chat API describes one."""
@@ -30,6 +32,8 @@ class Prompt:
     """Whether the source gave a string, not messages."""
     tools: list[Schema] = field(default_factory=list)
     """The schemas of the row's own tools, which the model is shown."""
+    images: tuple[Image, ...] = ()
+    """Those that have their marks in `messages` and `row`."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,12 @@ class Demonstration:
     prompt: Prompt
     replies: list[Message]
     """All that follows the prompt. Of these, the assistant's messages are in the loss, unless their weight is 0."""
+
+
+def is_imitated(message: Message) -> bool:
+    """Whether it is a reply that says something, and that the data does not keep out of the loss."""
+    said = str(message.get("content") or "").strip() or message.get("tool_calls") or message.get("function_call")
+    return bool(message["role"] == "assistant" and message.get("weight") != 0 and said)
 
 
 class CacheKey:
@@ -58,6 +68,8 @@ class Sampling:
     """Strings that end the completion, with the token that completes one."""
     cache_key: CacheKey | None = field(default=None, compare=False)
     """Given if another turn may follow."""
+    images: tuple[Image, ...] = field(default=(), compare=False)
+    """Those whose ids are among the tokens, so that they reach the engine."""
 
 
 @dataclass
@@ -88,6 +100,9 @@ class Segment:
     """None if it was sampled elsewhere."""
     tools: Sequence[Schema] = ()
     """The schemas that the model was shown."""
+    images: tuple[Image, ...] = ()
+    image_token: int | None = None
+    """The model's own id for their tokens, which in `token_ids` have ids of ours."""
 
     @property
     def loss_mask(self) -> list[bool]:

@@ -8,6 +8,7 @@ from itertools import compress, dropwhile, pairwise, takewhile
 from typing import Any
 
 from rollout.chat import reasoning
+from rollout.images import ids
 from rollout.records import Prompt, Rollout, Sampling, Score, Segment
 from rollout.rewards.scorer import Sample
 from rollout.text import common_length, encodable
@@ -103,7 +104,7 @@ def segment_columns(episode_id: str, number: int, segment: Segment) -> dict[str,
         "max_version": max(versions, default=None),
         "prompt_tokens": mask.index(True) if versions else len(mask),
         "completion_tokens": len(versions),
-        "token_ids": segment.token_ids,
+        **ids.to_columns(segment.token_ids, segment.image_token),
         "loss_mask": mask,
         "logprobs": segment.logprobs,
         "versions": segment.versions,

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from rollout.chat.template import Chat
 from rollout.engines import LOADING, Generator, build_engine, probe
 from rollout.engines.config import EngineSetup
 from rollout.model.source import starting_folder
@@ -25,11 +24,8 @@ class RolloutWorker(Player):
         super().__init__(setup, role, rank)
         with LOADING:
             folder = str(starting_folder(setup.model, setup.revision))
-            chat = Chat.load(folder, setup.chat_template, setup.chat_template_args)
-            engine = EngineSetup(
-                setup.engine, folder, setup.dtype, setup.lora_rank, threads, gpus, shared, setup.longest
-            )
-            self.engine = self.build_engine(engine)
+            chat = setup.chat(folder)
+            self.engine = self.build_engine(setup.engine_setup(folder, threads, gpus, shared))
         in_bfloat16 = bool(gpus) if setup.dtype == "auto" else setup.dtype == "bfloat16"
         self._receiver = Receiver(folder)
         self._witness = probe.Witness(setup.engine.max_probe_gap, in_bfloat16)

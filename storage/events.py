@@ -106,6 +106,11 @@ class Part(Stored):
     """Whether these groups were copied from another run, to be replayed."""
     step: int | None = None
     """If these are demonstrations, the step that trains on them."""
+    images: list[File] = []
+    """Those that its rows show. Other parts may list the same."""
+
+    def files(self) -> tuple[File, ...]:
+        return self.file, *self.images
 
 
 class Metric(NamedTuple):
@@ -172,10 +177,10 @@ class Planned(Entry):
     parts: list[Part] = []
     """The step's demonstrations. They become rows of the run with its outcome, so a new plan brings its own."""
     held_out: list[File] = []
-    """The rows whose loss is measured after the step."""
+    """The rows whose loss is measured after the step, and their images."""
 
     def committed(self) -> Iterator[File]:
-        return iter((self.plan, self.ledger, *(part.file for part in self.parts), *self.held_out))
+        return iter((self.plan, self.ledger, *(file for part in self.parts for file in part.files()), *self.held_out))
 
 
 class Execution(Stored):
@@ -266,7 +271,7 @@ class Evaluation(Entry):
     files: list[File] = []
 
     def committed(self) -> Iterator[File]:
-        return iter((*self.files, *(part.file for part in self.parts)))
+        return iter((*self.files, *(file for part in self.parts for file in part.files())))
 
 
 Event = Started | Generated | Planned | Trained | Saved | Removed | Incident | Ended | Evaluation

@@ -27,7 +27,7 @@ def copy_past(source: History, step: int, writer: Writer) -> None:
     checkpoint, past = source.as_of(step).newest("checkpoint"), list(_past(source, step))
     results = [result for at, result in sorted(source.evaluations.done.items()) if at <= step]
     files = {file for entry in (*past, *results, *filter(None, [checkpoint])) for file in entry.committed()}
-    files |= {part.file for event in past if isinstance(event, events.Generated) for part in event.parts}
+    files |= {f for event in past if isinstance(event, events.Generated) for part in event.parts for f in part.files()}
     if lost := sorted(file.path for file in files if file.path in source.lost):
         raise InputError(f"{source.folder.url} has lost {lost[0]}, so its past cannot be copied whole")
 

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 from storage import completeness, events, signatures
 from storage.errors import InputError
 from storage.folder import File, Folder
+from storage.layout import is_shared
 from storage.log import Log
 
 RECORD = "run.json"
@@ -165,7 +166,7 @@ class History:
             case events.Planned():
                 # It takes effect with its outcome. Until then another plan may replace it.
                 if event.step in self.plans:
-                    self.replaced |= {file.path: file for file in self.plans[event.step].committed()}
+                    self.replaced |= {f.path: f for f in self.plans[event.step].committed() if not is_shared(f.path)}
                 self.plans[event.step] = event
             case events.Trained():
                 self.outcomes[event.step] = event
@@ -254,7 +255,7 @@ class History:
 
     def files(self) -> Iterator[File]:
         """Every committed file that has not been removed or given up, other than those of compacted entries."""
-        yield from (part.file for part in self.parts)
+        yield from (file for part in self.parts for file in part.files() if file.path not in self.lost)
         entries: list[events.Entry] = [*self.plans.values(), *self.outcomes.values(), *self.evaluations.done.values()]
         entries += [saved for by_step in self.saved.values() for saved in by_step.values()]
         for entry in entries:

@@ -44,3 +44,8 @@ def tensors_step(path: str) -> int | None:
     """The step, if `path` is one of the fixed names that a step's tensors have."""
     found = _OF_A_STEP.fullmatch(path)
     return int(found[1]) if found else None
+
+
+def is_shared(path: str) -> bool:
+    """Whether any writer may have committed the same file, so that none may delete it."""
+    return path.startswith("images/")

@@ -19,7 +19,7 @@ def model_of(history: History, step: int | Literal["best"] | None) -> tuple[int,
         return 0, pins.model
     if number not in models:
         has = f"no model of step {number}; it has {', '.join(map(str, sorted(models)))}"
-        has = has if models else "no model yet: one is written at the last step, and every eval.every"
+        has = has if models else "no saved model: one is written at the last step, and every eval.every"
         export = f". To make it: rollbook export model {url} --step {number} --out DIR"
         raise InputError(f"{url} has {has}{export * (history.record.trains and 0 < number <= history.step)}")
     return number, f"{url}/{models[number].path}"

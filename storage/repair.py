@@ -126,12 +126,16 @@ class _Survey:
         checkpoints = history.saved["checkpoint"]
         start = max((step for step, one in checkpoints.items() if all(map(self._holds, one.files))), default=0)
         for step, planned in sorted(history.plans.items()):
-            if history.record.trains and step > start and not self._can_train(planned):
+            if history.record.trains and step > start and not self._can_train(planned, history):
                 return planned
         return None
 
-    def _can_train(self, planned: events.Planned) -> bool:
-        return self._holds(planned.plan) and all(map(self._holds, Plan.read(self._folder, planned.plan).files))
+    def _can_train(self, planned: events.Planned, history: History) -> bool:
+        if not self._holds(planned.plan):
+            return False
+        rows = set(Plan.read(self._folder, planned.plan).files)
+        images = (image for part in history.parts if part.images and part.file in rows for image in part.images)
+        return all(map(self._holds, (*rows, *images)))
 
     def _cut_off_files(self, history: History) -> list[str]:
         folder = self._folder

@@ -159,11 +159,11 @@ class Run:
                 return error.fault
             return None
 
-        files = list(self._now().files())
+        files = list(dict.fromkeys(self._now().files()))
         with ThreadPoolExecutor(8) as pool:
             faults = dict(zip(files, pool.map(check, files), strict=True))
         # A live run may have pruned a checkpoint meanwhile.
-        found = [missing_commits(self._history), *(faults.get(file) for file in self._history.files())]
+        found = [missing_commits(self._history), *(faults.get(file) for file in dict.fromkeys(self._history.files()))]
         return list(filter(None, found))
 
     def _frame(self, partitions: list[list[Any]], schema: pa.Schema, text: str | None) -> dd.DataFrame:

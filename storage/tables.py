@@ -56,6 +56,8 @@ TRAJECTORIES = pa.schema(
         "tools": pa.string(),
         "teacher_logprobs": pa.list_(pa.float32()),
         "teacher_kl": pa.float64(),
+        "images": pa.list_(pa.string()),
+        "image_index": pa.list_(pa.int32()),
     }
 )
 LEDGER = pa.schema(

@@ -8,11 +8,10 @@ from itertools import groupby
 from operator import itemgetter
 
 from rollout.chat import transcripts
-from rollout.chat.dialect import REASONING_FIELDS
 from rollout.chat.template import Chat
 from rollout.data.demonstrations import Demonstrations
 from rollout.data.order import plain_order
-from rollout.records import Demonstration, Segment
+from rollout.records import Demonstration, Segment, is_imitated
 from storage.errors import InputError
 
 TRIED = 500
@@ -39,11 +38,11 @@ class DemonstrationSurvey:
         if self.too_long:
             yield f"{self.too_long:,} {of} have over {self.limit:,} tokens, and are skipped."
         if self.refusals:
-            yield f"{len(self.refusals):,} {of} cannot be rendered, and are skipped. One is {self.refusals[0]}"
+            yield f"{len(self.refusals):,} {of} cannot be trained on, and are skipped. One is {self.refusals[0]}"
         if self.unshown_thought:
             yield (
                 f"{self.unshown_thought} has reasoning that this model's chat template does not show, so it is not "
-                "trained on. To train on it, put it in the reply's content."
+                "trained on. To train on it, put it in the reply's content, without a thought's marks."
             )
 
 
@@ -66,7 +65,7 @@ def survey(
             result.example = result.example or _marked(chat, segments[-1])
             result.has_tools |= bool(shown.prompt.tools)
             result.longest = max(result.longest, *(len(segment.token_ids) for segment in segments))
-            if not result.unshown_thought and _loses_a_thought(shown, segments):
+            if not result.unshown_thought and _loses_a_thought(chat, shown, segments):
                 result.unshown_thought = found.where(index)
     if not result.example:
         raise InputError(
@@ -83,8 +82,7 @@ def _marked(chat: Chat, segment: Segment) -> str:
     return "".join(("⟦{}⟧" if trained else "{}").format(chat.decode([n for _, n in run])) for trained, run in runs)
 
 
-def _loses_a_thought(shown: Demonstration, segments: list[Segment]) -> bool:
+def _loses_a_thought(chat: Chat, shown: Demonstration, segments: list[Segment]) -> bool:
     trained = "".join(segment.completion for segment in segments)
-    replies = (reply for reply in shown.replies if reply["role"] == "assistant" and reply.get("weight") != 0)
-    thoughts = (reply[key] for reply in replies for key in REASONING_FIELDS if isinstance(reply.get(key), str))
-    return any(thought.strip() not in trained for thought in thoughts)
+    thoughts = (transcripts.thought_of(chat.dialect, reply) for reply in filter(is_imitated, shown.replies))
+    return any(thought not in trained for thought in thoughts)

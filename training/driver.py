@@ -56,6 +56,9 @@ def prepare(
 
 def read_for_training(config: Config, history: History | None, weights: bool = True) -> Inputs:
     """The inputs of a run that goes on from `history`, or of a new one."""
+    if history and history.record.format == 1 and config.data.image_column is None:
+        # Such a column was only data to the release that began the run.
+        config = config.replace("data", image_column="")
     inputs = read_inputs(config, history.record.pins if history else None, weights=weights)
     return with_teacher(replace(inputs, config=with_steps(config, inputs.demonstrations, history)), history, weights)
 

@@ -9,6 +9,7 @@ from rollout.chat.template import Chat
 from rollout.code import Code
 from rollout.data.demonstrations import Demonstrations
 from rollout.data.prompts import Prompts
+from rollout.engines.config import Vision
 from rollout.imitation import Rendering
 from rollout.player import WorkerSetup
 from rollout.records import Demonstration
@@ -44,6 +45,12 @@ class Inputs:
     teacher: Pins | None = None
     warnings: Sequence[str] = ()
 
+    @property
+    def vision(self) -> Vision | None:
+        """What becomes of the vision tower, if the run is known to have images."""
+        sets = [*self.prompt_sets.values(), self.demonstrations, *(found for found, _ in self.held_out.values())]
+        return self.config.model.vision or ("frozen" if any(found and found.has_images for found in sets) else None)
+
     def demonstration(self, source: Demonstrations, index: int) -> Demonstration:
         """With the tools that an episode would be shown."""
         found = source[index]
@@ -51,9 +58,11 @@ class Inputs:
 
     def rendering(self, driver: str) -> Rendering:
         data, pins = self.config.data, self.pins
-        arguments = json.dumps(data.chat_template_args, default=str)
+        arguments, for_images = (
+            json.dumps(one, default=str) for one in (data.chat_template_args, self.config.model.image_args)
+        )
         return Rendering(
-            driver, pins.model, pins.revision, self.chat_template, arguments, data.max_demonstration_tokens
+            driver, pins.model, pins.revision, self.chat_template, arguments, data.max_demonstration_tokens, for_images
         )
 
     @property
@@ -111,6 +120,8 @@ class Inputs:
             steps=config.run.steps,
             dumps=f"{folder.url}/{IN_RUN}" if config.track.tensors.enabled else None,
             verbose_dumps=config.track.tensors.verbose,
+            vision=self.vision,
+            image_args=config.model.image_args,
             longest=config.data.max_prompt_tokens + reply if config.rollout.single_turn else None,
         )
 

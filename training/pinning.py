@@ -25,6 +25,7 @@ def pin(
     weights: bool,
     template: str | None = None,
     template_args: dict[str, Any] | None = None,
+    image_args: dict[str, Any] | None = None,
 ) -> Pinned:
     """The model that the config's `key` names. A hub id or a run means what it meant `before`, if that was pinned.
 
@@ -33,7 +34,7 @@ def pin(
     try:
         found = _identify(name, before, weights)
         folder = starting_folder(found.model, found.revision, weights)
-        chat = Chat.load(str(folder), template, template_args)
+        chat = Chat.load(str(folder), template, template_args, image_args)
         if not before or before.model != found.model:
             check_model(found.model, folder, chat.tokenizer)
     except InputError as error:
@@ -43,16 +44,18 @@ def pin(
     return Pinned(found.model_copy(update={"weights": fingerprint, "tokenizer": chat.fingerprint}), chat)
 
 
-def pin_teacher(name: str, before: Pins | None, weights: bool, student: Chat) -> Pins:
+def pin_teacher(name: str, before: Pins | None, weights: bool, student: Chat, sees: bool) -> Pins:
     """It is given the student's token ids, so each must mean the same to it."""
     pins, chat = pin("teacher.name", name, before, weights)
+    if sees and chat.images.why_not:
+        raise InputError(f"teacher.name: the run has images, and {chat.images.why_not}")
     own = chat.tokenizer.get_vocab()
     if differing := [(n, token) for token, n in student.tokenizer.get_vocab().items() if own.get(token) != n]:
         raise InputError(
             f"teacher.name: {name} has another tokenizer than the student, so it cannot score the student's tokens: "
             f"{len(differing):,} of them differ, such as {min(differing)[1]!r}. Train on its answers instead. Sample "
             "the teacher, export its rows, and use them as demonstrations:\n"
-            f"  rollbook eval {name} RECIPE data.eval=PROMPTS --out runs/teacher\n"
+            f"  rollbook eval {pins.model} RECIPE data.eval=PROMPTS --out runs/teacher\n"
             "  rollbook export rows runs/teacher --out answers.jsonl\n"
             "  rollbook train model.name=STUDENT data.demonstrations=answers.jsonl"
         )

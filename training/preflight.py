@@ -62,7 +62,7 @@ def read_inputs(
     }
     warnings = []
     if eval_sources and not _has_reward(config) and config.train.objective.teacher_weight:
-        warnings, eval_sources = ["There is no reward, so data.eval is not evaluated."], {}
+        warnings, eval_sources = ["There is no reward, so data.eval is not evaluated: set reward.functions."], {}
     plays = bool(train_sources or eval_sources)
     if plays and not config.cluster.address:
         command.check(rollout.command)
@@ -73,13 +73,19 @@ def read_inputs(
         prompts = Prompts(train_sources, data, code) if draws else None
         eval_sets = {name: Prompts([source], data, code, name) for name, source in eval_sources.items()}
         if plays:
-            _check_rewards(config, code, filter(None, [prompts, *eval_sets.values()]))
+            # To a student that only follows its teacher, the reward is a measure, of whichever prompts allow it.
+            is_measure = (
+                eval_sets and config.train.objective.teacher_weight == 1 and prompts and not prompts.has_answers
+            )
+            _check_rewards(config, code, filter(None, [None if is_measure else prompts, *eval_sets.values()]))
     demonstrations, held_out = _read_demonstrations(config, code, conversations) if shown else (None, {})
     _check_objective(config, code)
     _check_extras(config, samples=plays)
 
     template = read_template(data.chat_template)
-    pins, chat = pin("model.name", config.model.name, before, weights, template, data.chat_template_args)
+    pins, chat = pin(
+        "model.name", config.model.name, before, weights, template, data.chat_template_args, config.model.image_args
+    )
     only_tools = AgentConfig(tools=rollout.tools if shown else [])
     inputs = Inputs(
         config=config,
@@ -95,6 +101,10 @@ def read_inputs(
         held_out=held_out,
         warnings=warnings,
     )
+    if inputs.vision and chat.images.why_not:
+        cause = "model.vision is set" if config.model.vision else "the data has images"
+        advice = "" if config.model.vision else '. To train on its text alone, set data.image_column=""'
+        raise InputError(f"{cause}, and {chat.images.why_not}{advice}")
     for key, found in inputs.prompt_sets.items():
         _check_some_fit(inputs, key, found)
     keys = {"data.demonstrations": demonstrations} if demonstrations else {}
@@ -113,7 +123,9 @@ def with_teacher(inputs: Inputs, history: History | None, weights: bool) -> Inpu
     if not config.teacher.name:
         raise InputError("teacher.name is needed: the model to distil from, as a hub id, a folder or a run")
     before = next((start.teacher for start in reversed(history.starts) if start.teacher), None) if history else None
-    return replace(inputs, teacher=pin_teacher(config.teacher.name, before, weights, inputs.chat))
+    return replace(
+        inputs, teacher=pin_teacher(config.teacher.name, before, weights, inputs.chat, inputs.vision is not None)
+    )
 
 
 def _read_demonstrations(
@@ -203,4 +215,6 @@ def _check_some_fit(inputs: Inputs, key: str, prompts: Prompts) -> None:
         f"every prompt of {key} is too long: one has at least {inputs.episodes.prompt_tokens(overlong)} tokens, "
         f"data.max_prompt_tokens is {inputs.config.data.max_prompt_tokens} "
         f"and the context is {inputs.chat.context_length}"
+        + ". model.image_args can give each image fewer tokens"
+        * bool(overlong.images)
     )

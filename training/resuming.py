@@ -24,6 +24,9 @@ def check_resume(inputs: Inputs, history: History, forks: bool = False) -> None:
         f"model.name: its model was {old.model}, and {new.model} has other weights": old.weights != new.weights,
         f"model.name: the tokenizer of {new.model} is not the one it began with": old.tokenizer != new.tokenizer,
         f"model.lora_rank was {rank}": rank != config.model.lora_rank,
+        "model.vision: its tower was frozen, or else trained": (first["model"].get("vision") == "trained")
+        != (config.model.vision == "trained"),
+        f"model.image_args was {(sizes := first['model'].get('image_args', {}))}": sizes != config.model.image_args,
         f"run.seed was {seed}": seed != config.run.seed and not forks,
     }
     if found := [message for message, differs in refused.items() if differs]:

@@ -70,5 +70,10 @@ def _schema(tool: Any) -> Schema:
 
 async def _call(client: Any, name: str, /, **arguments: Any) -> Any:
     result = await client.call_tool(name, arguments)
+    if not result.is_error and any(part.type == "image" for part in result.content):
+        return [
+            {"type": "image", "source": {"base64": part.data}} if part.type == "image" else getattr(part, "text", "")
+            for part in result.content
+        ]
     text = "\n".join(getattr(part, "text", f"[{part.type}]") for part in result.content)
     return f"Error: {text}" if result.is_error else text or result.structured_content

@@ -6,6 +6,7 @@ import time
 from contextlib import AsyncExitStack
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from rollout.agents import loading
@@ -18,6 +19,7 @@ from rollout.chat import checks
 from rollout.chat.template import Chat
 from rollout.code import Code, user_traceback
 from rollout.engines import Sampler
+from rollout.images.given import with_marks
 from rollout.limits import TimeLimit, TimeLimits
 from rollout.records import Prompt, Rollout, Sampling, Schema
 from rollout.text import ERROR_LENGTH, clipped, clipped_values
@@ -79,13 +81,16 @@ class Episodes:
             thread=EpisodeThread(limit),
             progressed=self._note_progress,
             cache_keys=None if self._config.single_turn else {},
+            images=set(prompt.images),
         )
         try:
             async with self._limits.enforce(limit):
                 if self._config.single_turn:
                     rollout = await self._play(prompt, None, episode)
                 else:
-                    env = self._env and Environment(self._env, episode.thread, episode.step_rewards, self._kept)
+                    env = self._env and Environment(
+                        self._env, episode.thread, episode.step_rewards, partial(self._kept, episode)
+                    )
                     # A task, so that it is guarded. A group shares the prompt, which users' code may change.
                     rollout = await asyncio.create_task(self._play(deepcopy(prompt), env, episode))
         except (Exception, asyncio.CancelledError) as error:
@@ -144,9 +149,11 @@ class Episodes:
         asked = next((message["content"] for message in prompt.messages[:2] if message["role"] == "user"), "")
         return asked if self._chat.is_rendered(asked) else None
 
-    def _kept(self, observation: Any) -> Any:
+    def _kept(self, episode: Episode, observation: Any) -> Any:
         """The built-in agent only shows an observation to the model. A user's agent may need the whole."""
-        return observation if self._config.agent else clipped_values(observation, self._chat.max_characters)
+        if self._config.agent:
+            return observation
+        return clipped_values(with_marks(observation, episode.images.add), self._chat.max_characters)
 
     async def _close(self, env: Environment) -> str | None:
         """Close `env`, and say what went wrong if anything did. One that is slow goes on in the background."""

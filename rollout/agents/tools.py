@@ -12,8 +12,10 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError, validate_call
 
 from rollout.agents.thread import EpisodeThread, is_cancellation
 from rollout.chat.replies import Call
+from rollout.images.given import as_text
 from rollout.records import Message, Schema
 from rollout.text import clipped
+from storage.images import Image
 
 
 class Tools:
@@ -45,7 +47,9 @@ class Tools:
         only_shown = {schema["function"]["name"] for schema in self.schemas} - self._functions.keys()
         return bool(self._functions) and any(call is None or call.name not in only_shown for call in calls)
 
-    async def answer(self, call: Call | None, thread: EpisodeThread, length: int, example: str) -> Message:
+    async def answer(
+        self, call: Call | None, thread: EpisodeThread, length: int, example: str, keep: Callable[[Image], object] = id
+    ) -> Message:
         """Run a call. The model reads the result or the error, clipped to `length`, or an `example` of a good call."""
         if call is None:
             return {"role": "tool", "content": f"Error: malformed tool call; write it as {example}"}
@@ -54,7 +58,7 @@ class Tools:
             error = f"Error: there is no tool {name!r}; the tools are {', '.join(self._functions)}"
             return {"role": "tool", "content": clipped(error, length)}
         try:
-            text = await thread.call(partial(self._functions[name], **arguments), keep=partial(_as_text, length))
+            text = await thread.call(partial(self._functions[name], **arguments), keep=partial(_as_text, length, keep))
         except (Exception, asyncio.CancelledError) as error:
             if is_cancellation(error):
                 raise
@@ -62,7 +66,9 @@ class Tools:
         return {"role": "tool", "name": name, "content": text}
 
 
-def _as_text(length: int, result: Any) -> str:
+def _as_text(length: int, keep: Callable[[Image], object], result: Any) -> str:
+    """`keep` gets its images."""
+    result = as_text(result, keep)
     return clipped(result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str), length)
 
 

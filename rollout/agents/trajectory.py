@@ -13,10 +13,13 @@ from rollout.agents.thread import EpisodeThread, is_cancellation
 from rollout.agents.tools import Tools
 from rollout.chat import reasoning
 from rollout.engines import LISTENER, Sampler
+from rollout.images.given import with_marks
+from rollout.images.ids import images_in
 from rollout.limits import TimeLimit
 from rollout.records import CacheKey, Completion, FinishReason, Message, Sampling, Segment, SegmentReason, derive_seed
 from rollout.text import clipped_values
 from storage.errors import InputError
+from storage.images import Image
 
 if TYPE_CHECKING:
     from rollout.chat.template import Chat
@@ -60,6 +63,8 @@ class Episode:
     """Its key to the endpoint, which no error may show."""
     output: str = ""
     """What its program has printed, to be kept if it fails."""
+    images: set[Image] = field(default_factory=set)
+    """Those that it has been given. Their marks mean something only while they are held."""
 
     def start(self, messages: list[Message], tools: Iterable[Callable] | None = None) -> "Trajectory":
         """Begin a trajectory from a copy of `messages`, with the run's tools unless others are given."""
@@ -68,7 +73,7 @@ class Episode:
 
     def copy(self, messages: list[Message]) -> list[Message]:
         """`messages` as JSON values that can be rendered, sent to a reward and stored."""
-        match json.loads(json.dumps(clipped_values(messages, self.chat.max_characters))):
+        match json.loads(json.dumps(clipped_values(with_marks(messages, self.images.add), self.chat.max_characters))):
             case [_, *_] as copy if all(isinstance(one, dict) and "role" in one for one in copy):
                 return copy
         raise TypeError(f"messages should be a list of dicts with a role and a content, not {messages!r:.200}")
@@ -91,6 +96,7 @@ class Episode:
             stop_ids=self.chat.stop_ids,
             stop=self.sampling.stop + stop,
             cache_key=None if self.cache_keys is None else self.cache_keys.setdefault(trajectory, CacheKey()),
+            images=images_in(ids) if self.images else (),
         )
         try:
             with self._listening(), guarded_by(None):  # The engine's tasks serve every episode.
@@ -167,7 +173,9 @@ class Trajectory:
             return False
         for call in calls:
             self._check_turns()  # A result that the model will never read is not worth a call.
-            result = await self._tools.answer(call, self._episode.thread, chat.max_characters, chat.dialect.example)
+            result = await self._tools.answer(
+                call, self._episode.thread, chat.max_characters, chat.dialect.example, self._episode.images.add
+            )
             self.messages.append(result)
         return True
 
@@ -183,6 +191,7 @@ class Trajectory:
         earlier, added, shown = self._context(text + begin)
         ids = [*(earlier.token_ids if earlier else ()), *added]
         self._check_context(len(ids))
+        self._episode.images.update(images_in(added))
         sampled = await self._episode.sample(ids, self._index, turn, max_tokens, stop)
         if turn != self._turns:
             raise RuntimeError("a trajectory takes one reply at a time; start another to sample side by side")
@@ -199,6 +208,8 @@ class Trajectory:
         for conversation in (messages, self.messages):
             _add_reply(conversation, reply, text)
         earlier.token_ids = ids + sampled.token_ids
+        if self._episode.images:
+            earlier.images, earlier.image_token = images_in(ids), chat.images.token
         earlier.logprobs += [0.0] * len(added) + sampled.logprobs
         earlier.versions += [-1] * len(added) + sampled.versions
         earlier.completion += shown + written

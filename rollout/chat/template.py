@@ -5,13 +5,16 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-from rollout.chat import reasoning
+from rollout.chat import pictures, reasoning
 from rollout.chat.dialect import AGAIN, ASK, REPLY, Dialect
 from rollout.chat.history import HERE, History, with_results_joined
 from rollout.chat.tokenizer import decode, load_tokenizer
+from rollout.images.processor import Processor
 from rollout.records import Message, Schema, Segment
 from rollout.text import clipped_values
 from storage.errors import InputError
@@ -39,8 +42,15 @@ class Chat:
     """
 
     def __init__(
-        self, tokenizer: Any, stop_ids: frozenset[int], context_length: int, template_args: dict[str, Any] | None = None
+        self,
+        tokenizer: Any,
+        stop_ids: frozenset[int],
+        context_length: int,
+        template_args: dict[str, Any] | None = None,
+        images: Processor | None = None,
     ) -> None:
+        self.images = images or Processor("", SimpleNamespace(model_type="language"))
+        self._wants_parts = False
         self.tokenizer, self.context_length = tokenizer, context_length
         self.max_characters = _MOST_CHARACTERS * context_length
         """A text of this length does not fit the context, so no more of a longer one need be kept."""
@@ -51,6 +61,8 @@ class Chat:
         )
         self._newline = self._ids("\n")
         template = str(tokenizer.chat_template)
+        # Some templates of models that see take no plain text.
+        self._wants_parts = not self.images.why_not and ASK["content"] not in self._tried([ASK])
         self.dialect = dialect = Dialect(template, self._apply)
         self._adds_nothing = dialect.prompt.removeprefix(self._bos) == ASK["content"]
         if unused := [name for name in self._args if name not in template]:
@@ -69,13 +81,21 @@ class Chat:
         self._starts = tuple(one for one in (*specials, *self._markers) if one in dialect.prompt)
 
     @classmethod
-    def load(cls, folder: str, template: str | None = None, template_args: dict[str, Any] | None = None) -> "Chat":
+    def load(
+        cls,
+        folder: str,
+        template: str | None = None,
+        template_args: dict[str, Any] | None = None,
+        image_args: dict[str, Any] | None = None,
+    ) -> "Chat":
         """Read a Hugging Face folder or hub id, without its weights. `template` is Jinja text."""
         from transformers import GenerationConfig
 
         config, tokenizer = load_tokenizer(folder)
         if template is not None:
             tokenizer.chat_template = template
+        elif tokenizer.chat_template is None and (processors := Path(folder, "chat_template.json")).is_file():
+            tokenizer.chat_template = json.loads(processors.read_bytes())["chat_template"]
         text_config = config.get_text_config()
         sources = [config, text_config, tokenizer]
         with suppress(OSError):  # The file is optional.
@@ -84,7 +104,7 @@ class Chat:
         for ids in (getattr(source, "eos_token_id", None) for source in sources):
             stop_ids.update([ids] if isinstance(ids, int) else ids or [])
         length = getattr(text_config, "max_position_embeddings", None) or min(tokenizer.model_max_length, 2**20)
-        return cls(tokenizer, frozenset(stop_ids), length, template_args)
+        return cls(tokenizer, frozenset(stop_ids), length, template_args, Processor(folder, config, image_args))
 
     @cached_property
     def fingerprint(self) -> str:
@@ -160,17 +180,28 @@ class Chat:
     @lru_cache(64)  # noqa: B019 (a process has one Chat; the episodes of a group ask for the same text)
     def tokenize(self, text: str, *, continues: bool = False) -> tuple[int, ...]:
         """The ids of rendered `text`, which starts a sequence or `continues` one."""
+        ids, pending = list[int](), ""
+        for part in pictures.split(text):
+            if isinstance(part, str):
+                pending += part
+            else:
+                before, own, after = self.images.spelling(part)
+                ids += [*self._text_ids(pending + before, continues or bool(ids)), *own.tolist()]
+                pending = after
+        return (*ids, *self._text_ids(pending, continues or bool(ids)))
+
+    def _text_ids(self, text: str, continues: bool) -> list[int]:
         ids: list[int] = []
         for index, piece in enumerate(text.split(_BREAK)):
             # SentencePiece puts a space before the start of a text, so a later piece is encoded behind a newline.
             behind = self._ids("\n" + piece) if index or continues else []
             skip = len(self._newline)
             ids += behind[skip:] if behind and behind[:skip] == self._newline else self._ids(piece)
-        return tuple(ids)
+        return ids
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of ids from the middle of a sequence, with its special tokens and any leading space."""
-        return decode(self.tokenizer, self._newline, ids)
+        return decode(self.tokenizer, self._newline, [self.images.token or 0 if n < 0 else n for n in ids])
 
     def segment(self, prompt: str, completion: str) -> Segment:
         """Text that was sampled elsewhere, as a sequence to train on. No template is applied to `prompt`."""
@@ -236,7 +267,15 @@ class Chat:
             return reasoning.before_thought(text.removesuffix(HERE), dialect.marks) + thought
         return text
 
+    def _tried(self, messages: list[Message]) -> str:
+        with suppress(InputError):
+            return self._apply(messages)
+        return ""
+
     def _apply(self, messages: list[Message], **options: Any) -> str:
+        return pictures.rendered(partial(self._call_template, **options), messages, self.images, self._wants_parts)
+
+    def _call_template(self, messages: list[Message], **options: Any) -> str:
         try:
             return self.tokenizer.apply_chat_template(
                 messages, chat_template=self._fallback, tokenize=False, **options, **self._args

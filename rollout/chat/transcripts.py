@@ -4,8 +4,10 @@ import math
 from collections.abc import Sequence
 
 from rollout.chat import reasoning
+from rollout.chat.dialect import REASONING_FIELDS, REPLY, Dialect
 from rollout.chat.template import Chat
-from rollout.records import Demonstration, Message, Schema, Segment
+from rollout.images.ids import images_in
+from rollout.records import Demonstration, Message, Schema, Segment, is_imitated
 from storage.errors import InputError
 
 _CALL_ENDS = "</tool_call>"
@@ -22,6 +24,8 @@ def segments(chat: Chat, shown: Demonstration, limit: int | None = None) -> list
     """
     prompt = shown.prompt
     messages, first, begun = [*prompt.messages, *shown.replies], len(prompt.messages), ""
+    if not any(map(is_imitated, shown.replies)):
+        raise InputError("it has no reply of the assistant's to imitate")
     if prompt.messages[-1]["role"] == shown.replies[0]["role"] == "assistant":
         # As in an episode, a turn that the prompt has begun is one message.
         first, begun = first - 1, prompt.messages[-1]["content"]
@@ -30,8 +34,10 @@ def segments(chat: Chat, shown: Demonstration, limit: int | None = None) -> list
     found: list[Segment] = []
     spelt = ""
     for index in range(first, len(messages)):
-        if messages[index]["role"] != "assistant" or messages[index].get("weight") == 0:
+        if not is_imitated(messages[index]):
             continue
+        if index and messages[index - 1]["role"] == "assistant":
+            raise InputError(f"message {index + 1} is the assistant's, and so is the one before it")
         context, ids = _turn(chat, messages[: index + 1], prompt.tools, begun * (index == first), rendered)
         end = chat.end_of_turn(_following(messages, index))
         if not (found and context.startswith(spelt)):
@@ -42,7 +48,11 @@ def segments(chat: Chat, shown: Demonstration, limit: int | None = None) -> list
         segment.versions += [-1] * len(added) + [0] * len(ids + end)
         segment.completion = (chat.shown(context) + chat.decode(ids))[len(segment.prompt) :]
         segment.messages, spelt = messages[: index + 1], context + chat.decode(ids + end)
-        segment.tools = prompt.tools
+        segment.tools, segment.images, segment.image_token = (
+            prompt.tools,
+            images_in(segment.token_ids),
+            chat.images.token,
+        )
         _finish(chat, segment, limit)
     return found
 
@@ -87,9 +97,39 @@ def _turn(
     _refuse_overflow(chat, whole)
     start = [{"role": "assistant", "content": begun}] * bool(begun)
     context = chat.render([*messages[:-1], *start], tools, rendered=rendered)
-    if not whole.startswith(context) and chat.dialect.marks:
-        context = reasoning.before_thought(context, chat.dialect.marks)
-    if not whole.startswith(context):
-        raise InputError(f"the chat template does not render message {len(messages)} as a reply to those before it")
-    ids = chat.tokenize(whole[len(context) :], continues=True)
+    dialect, reply = chat.dialect, messages[-1]
+    plain = reasoning.before_thought(context, dialect.marks) if dialect.marks else context
+    if context != plain and whole.startswith(context):
+        said = whole[len(context) :]
+    elif whole.startswith(plain):
+        said = whole[len(plain) :]
+        context, said = (plain, said) if begun else _with_lost_thought(dialect, reply, context, plain, said)
+    else:
+        # gpt-oss's template respells earlier turns once there is a later answer.
+        other = chat.render([*messages[:-1], REPLY], tools, rendered=rendered, closed=True)
+        before = "".join(other.rpartition(REPLY["content"])[0].rpartition(dialect.header or "\0")[:2])
+        if not (before and whole.startswith(before) and plain.endswith(dialect.header)):
+            raise InputError(f"the chat template does not render message {len(messages)} as a reply to those before it")
+        context, said = plain, whole[len(before) :]
+    ids = chat.tokenize(said, continues=True)
     return context, list(ids[: next((at for at, token in enumerate(ids) if token in chat.stop_ids), None)])
+
+
+def _with_lost_thought(dialect: Dialect, reply: Message, context: str, plain: str, said: str) -> tuple[str, str]:
+    """R1's templates drop the thought of even the last reply, though the model would have written it.
+
+    `plain` is `context` without any start of a thought, and `said` is what the template shows after that.
+    """
+    marks, thought = dialect.marks, thought_of(dialect, reply)
+    if not (marks and thought) or thought in said or context.rstrip().endswith(marks.end):
+        return plain, said
+    written, ended, _ = (dialect.whole_thought(reply["content"]) or "").partition(marks.end)
+    whole = (written if ended else dialect.opened(thought)) + marks.end + said
+    opening = context[len(plain) :]
+    return (context, whole[len(opening) :]) if whole.startswith(opening) else (plain, whole)
+
+
+def thought_of(dialect: Dialect, reply: Message) -> str:
+    """From a field of its own, or from the start of its content."""
+    given = next((reply[key] for key in REASONING_FIELDS if isinstance(reply.get(key), str)), None)
+    return (given or dialect.reader.split(str(reply.get("content") or ""))[0] or "").strip()

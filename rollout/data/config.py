@@ -59,6 +59,8 @@ class DataConfig(Section):
     """The column with the answer. By default reward_model.ground_truth, answer, ground_truth or solution."""
     tools_column: str = "tools"
     """The column with schemas of tools to show the model, if there is one. "" shows none."""
+    image_column: str | None = None
+    """The column with a row's image, or a list of them. By default images or image. "" reads none."""
     last_reply: Literal["answer", "drop"] | None = None
     """What to do with the assistant's message that ends a row's messages: use it as the answer, or drop it."""
     shuffle: bool = True

@@ -19,8 +19,10 @@ from rollout.code import Code
 from rollout.data.config import DataConfig, Source
 from rollout.data.formats import BadRow, Row, encode
 from rollout.data.order import Indexes, plain_order, weighted_order
+from rollout.data.pictures import Pictures
 from rollout.data.sources import Table, default_names, reading, tables
 from storage.errors import InputError
+from storage.images import Image
 
 
 class Layout(Protocol):
@@ -74,7 +76,7 @@ class CopiedRows(Generic[L]):
         self._offsets = array("q", [0])
         self._parts: list[_Part[L]] = []
         self._sizes: list[int] = []
-        self._digest = hashlib.sha256()
+        self._digest, self._pictures = hashlib.sha256(), Pictures(config.image_column)
         for source, default_name in zip(sources, default_names(sources), strict=True):
             with reading(source.path):
                 found = tables(source, code, name is not None, partial(is_header, source=source, config=config))
@@ -83,6 +85,10 @@ class CopiedRows(Generic[L]):
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
+
+    @property
+    def has_images(self) -> bool:
+        return len(self._pictures) > 0
 
     def where(self, index: int) -> str:
         """The file and the line or row that `index` came from."""
@@ -100,6 +106,9 @@ class CopiedRows(Generic[L]):
         part, _, text = self._stored(index)
         row = json.loads(text)
         return part.layout, row, part.name or str(row.get("data_source") or part.default_name)
+
+    def _images(self, index: int) -> tuple[Image, ...]:
+        return self._pictures.of(self._stored(index)[2].decode()) if self.has_images else ()
 
     def _stored(self, index: int) -> tuple[_Part[L], bytes, bytes]:
         index = range(len(self))[index]
@@ -124,7 +133,7 @@ class CopiedRows(Generic[L]):
         with reading(table.label, table.unit), closing(table.rows):
             for number, row in islice(table.rows, limit):
                 try:
-                    text = encode(row)
+                    text = encode(row := self._pictures.take(row, table.folder))
                     layout = layout or self._new_layout(row, source, self._config)
                     layout.check(row)
                 except ValueError as error:

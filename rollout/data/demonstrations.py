@@ -1,6 +1,7 @@
 """A set of conversations to imitate, of which a few may be held out."""
 
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -13,6 +14,7 @@ from rollout.data.copies import CopiedRows
 from rollout.data.formats import Row
 from rollout.data.layout import ANSWER_COLUMNS
 from rollout.data.order import Indexes, plain_order
+from rollout.data.pictures import Pictures
 from rollout.data.sources import reading, tables
 from rollout.records import Demonstration
 from storage.errors import InputError
@@ -39,7 +41,8 @@ class Demonstrations(CopiedRows[ConversationLayout]):
 
     def __getitem__(self, index: int) -> Demonstration:
         layout, row, dataset = self._row(index)
-        return layout.demonstration(row, dataset)
+        found = layout.demonstration(row, dataset)
+        return replace(found, prompt=replace(found.prompt, images=self._images(index)))
 
     def order(self, seed: int, epoch: int) -> Indexes:
         """The `epoch_size` indexes that an epoch trains on."""
@@ -64,5 +67,6 @@ def _first(source: Source, config: DataConfig, code: Code, is_eval: bool) -> tup
         for table in tables(source, code, is_eval, partial(is_header, source=source, config=config)):
             with closing(table.rows):
                 for _, row in table.rows:
+                    row = Pictures(config.image_column).take(row, table.folder)
                     return ConversationLayout(row, source, config), row
     return None

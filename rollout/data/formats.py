@@ -110,7 +110,9 @@ def read_parquet(file: IO[bytes]) -> Rows:
     names = [name for name in parquet.schema_arrow.names if not name.startswith("__index_level_")]
     if problem := _repeats(names):
         raise BadRow(1, problem)
-    batches = parquet.iter_batches(batch_size=512, use_threads=False)
+    batches = parquet.iter_batches(
+        batch_size=32 if any("binary" in str(field.type) for field in parquet.schema_arrow) else 512, use_threads=False
+    )
     # Asking for dicts makes every column several times slower to convert.
     maps = "strict" if any("map<" in str(field.type) for field in parquet.schema_arrow) else None
     rows = (batch.select(names).to_pylist(maps_as_pydicts=maps) for batch in batches)

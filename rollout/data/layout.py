@@ -19,6 +19,7 @@ from rollout.data.cells import (
 )
 from rollout.data.config import DataConfig, Source
 from rollout.data.formats import Row
+from rollout.data.pictures import placed
 from rollout.records import Message, Prompt, Schema
 
 PROMPT_COLUMNS = ("prompt", "question", "problem", "messages")
@@ -75,7 +76,13 @@ class RowLayout:
                     if row[column] is not None:
                         self._filled.add(column)
         if self.prompt_at:
-            self._messages(row)
+            messages = self._messages(row)[0]
+            # The template may have the places for its images.
+            placed(
+                [*messages, {"role": "user", "content": self._config.prompt_template or ""}],
+                row,
+                self._config.image_column,
+            )
         elif not any(text_of(value_at(row, key_path([name], row))).strip() for name in self._placeholders):
             raise ValueError("the row has no prompt: every column of data.prompt_template is empty")
 
@@ -111,6 +118,7 @@ class RowLayout:
             messages = messages or [{"role": "user", "content": ""}]
             asked = next(message for message in reversed(messages) if message["role"] == "user")
             asked["content"] = self._fill(template, row, asked["content"])
+        messages = placed(messages, row, self._config.image_column)
         if system := self._config.system_prompt:
             messages = [{"role": "system", "content": system}, *messages[messages[0]["role"] == "system" :]]
         prompt_id = hashlib.sha256(identity.encode()).hexdigest()[:16]

@@ -1,6 +1,7 @@
 """A set of prompts, which are built one at a time."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from rollout.code import Code
 from rollout.data.config import DataConfig, Source
@@ -33,7 +34,7 @@ class Prompts(CopiedRows[RowLayout]):
 
     def __getitem__(self, index: int) -> Prompt:
         layout, row, dataset = self._row(index)
-        return layout.prompt(row, dataset)
+        return replace(layout.prompt(row, dataset), images=self._images(index))
 
     def __iter__(self) -> Iterator[Prompt]:
         return map(self.__getitem__, range(len(self)))

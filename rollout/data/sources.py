@@ -1,6 +1,7 @@
 """From a source's path to its tables: files, a Hugging Face data set or a user's function."""
 
 import glob
+import posixpath
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -31,6 +32,8 @@ class Table:
     unit: str
     """What its rows' numbers count: "line" or "row"."""
     rows: Rows
+    folder: str = ""
+    """Where its images' relative paths start from."""
 
 
 def tables(source: Source, code: Code, is_eval: bool, is_header: IsHeader) -> list[Table]:
@@ -164,7 +167,12 @@ def _file_table(fs: Any, file: str, label: str, is_header: IsHeader) -> Table:
             else:
                 yield from read_csv(stream, "\t,;|" if suffix == ".tsv" else ",;\t|", is_header)
 
-    return Table(label, "row" if is_parquet else "line", rows())
+    return Table(
+        label,
+        "row" if is_parquet else "line",
+        rows(),
+        posixpath.dirname(file if "file" in fs.protocol else fs.unstrip_protocol(file)),
+    )
 
 
 def _function_rows(spec: str, code: Code) -> Rows:
@@ -202,7 +210,13 @@ def _dataset_rows(source: Source, is_eval: bool) -> Rows:
             raise InputError(f"{source.path} holds a single split; remove split")
     if isinstance(data, dict):
         data = data[_split(source, data.keys(), is_eval)]
-    yield from enumerate(_unbatched(data.with_format(None).iter(512)), 1)
+    for name, feature in data.features.items():
+        # As their files: Pillow's images would have to be decoded, and then saved anew.
+        if isinstance(feature, datasets.Image):
+            data = data.cast_column(name, datasets.Image(decode=False))
+        elif isinstance(getattr(feature, "feature", None), datasets.Image):
+            data = data.cast_column(name, datasets.Sequence(datasets.Image(decode=False)))
+    yield from enumerate(_unbatched(data.with_format(None).iter(64)), 1)
 
 
 def _unbatched(batches: Iterator[dict[str, list[Any]]]) -> Iterator[dict[str, Any]]:

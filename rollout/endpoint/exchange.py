@@ -1,14 +1,21 @@
 """A request and its answer, in no API's spelling, and the pieces from which each API's module makes them."""
 
 import json
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import BaseModel, BeforeValidator, Field
 
+from rollout.images.given import image_of
 from rollout.records import Message, Schema
+from storage.errors import InputError
+from storage.images import MARK, Image
 
+KEEP_IMAGE: ContextVar[Callable[[Image], object]] = ContextVar("keep_image")
+"""While a request is parsed, what holds its images for its episode."""
 Event = tuple[str | None, Any]
 """One server-sent event: its name if it has one, and its data."""
 TokenLimit = Annotated[int | None, Field(ge=1)]
@@ -113,13 +120,26 @@ def text_of(content: Any) -> str:
     texts = []
     for part in content if isinstance(content, list) else [content]:
         match part:
+            case {"type": "image" | "image_url" | "input_image"}:
+                texts.append(_mark_of(part))
             case {"text": str(text)} | {"refusal": str(text)} | str(text):
                 texts.append(text)
             case {"type": str(kind)}:
-                raise ApiError(f"content of the type {kind!r:.80} is not supported: send text")
+                raise ApiError(f"content of the type {kind!r:.80} is not supported: send text or images")
             case _:
                 raise ApiError(f"content should be text, or a list of parts with text, not {part!r:.80}")
-    return "\n".join(texts)
+    return re.sub(rf"\n?({MARK.pattern})\n?", r"\1", "\n".join(texts))
+
+
+def _mark_of(part: dict[str, Any]) -> str:
+    try:
+        image = image_of(part)
+    except InputError as error:
+        raise ApiError(str(error)) from None
+    if image is None:
+        raise ApiError("an image part has no image: send it as a data URL")
+    KEEP_IMAGE.get()(image)
+    return str(image)
 
 
 def call_of(call_id: Any, name: Any, arguments: Any) -> dict[str, Any]:

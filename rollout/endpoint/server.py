@@ -16,7 +16,7 @@ from yarl import URL
 
 from rollout.agents.trajectory import Episode
 from rollout.endpoint import Endpoint, anthropic, chat_completions, responses
-from rollout.endpoint.exchange import Api, ApiError, Event
+from rollout.endpoint.exchange import KEEP_IMAGE, Api, ApiError, Event
 from rollout.endpoint.session import Session
 from storage.errors import InputError
 
@@ -108,6 +108,7 @@ async def _respond(http: web.Request, api: Api, session: Session, key: str) -> w
         given = json.loads(sent)
     except (ValueError, RecursionError) as error:
         raise ApiError(f"the body is not JSON that can be read: {error}") from None
+    KEEP_IMAGE.set(session.keep)
     body, request = api.parse(given)
     if http.path == COUNT_TOKENS:
         return web.json_response({"input_tokens": session.count_tokens(request)})

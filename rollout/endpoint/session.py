@@ -15,6 +15,7 @@ from rollout.endpoint.exchange import Answer, ApiError, ContextError, Request
 from rollout.endpoint.hearing import Heard, Hearing
 from rollout.endpoint.spelling import Gist
 from rollout.records import Message, SegmentReason, derive_seed
+from storage.images import Image
 
 
 @dataclass(eq=False)
@@ -64,6 +65,9 @@ class Session:
         conversation, answer = attempt.task.result()
         conversation.delivered_at = next(self._deliveries)
         return answer
+
+    def keep(self, image: Image) -> None:
+        self._episode.images.add(image)
 
     def count_tokens(self, request: Request) -> int:
         chat, heard = self._episode.chat, self._hearing.hear(request)

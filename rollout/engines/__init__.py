@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from rollout.engines.config import EngineSetup
 from rollout.records import Completion, Sampling
 from storage.errors import InputError
+from storage.images import Image
 
 LOADING = threading.RLock()
 """Held while a model loads. transformers patches torch meanwhile, and a generator and a trainer may share a process."""
@@ -28,6 +29,7 @@ class Scored(NamedTuple):
     token_ids: list[int]
     positions: list[int]
     """Their indexes, which rise from at least 1 to the last."""
+    images: tuple[Image, ...] = ()
 
 
 class EngineDeadError(RuntimeError):

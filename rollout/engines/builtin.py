@@ -22,8 +22,9 @@ from rollout.engines.weights import Weights
 from rollout.model import onednn
 from rollout.model.capabilities import try_trees
 from rollout.model.causal_lm import CausalLM
-from rollout.model.loading import compute_dtype, device_for, load_model, without_towers
+from rollout.model.loading import compute_dtype, device_for, load_for, without_towers
 from rollout.model.names import Names
+from rollout.model.vision import sight_of
 from rollout.records import Completion, Sampling
 
 DONORS = 32
@@ -52,8 +53,8 @@ class BuiltinEngine:
         self._new_thread = partial(ThreadPoolExecutor, 1, "engine", torch.set_num_threads, (setup.threads,))
         self._thread = self._new_thread()
         dtype = compute_dtype(setup.dtype, device)
-        if not self._load(setup.folder, dtype, pack=onednn.suits(device, dtype)):
-            self._load(setup.folder, dtype, pack=False)
+        if not self._load(setup, dtype, pack=onednn.suits(device, dtype)):
+            self._load(setup, dtype, pack=False)
         self._max_batch, self._max_tokens = setup.config.max_batch, _cache_tokens(self._model, setup, dtype)
         self._stops = StopStrings(setup.folder)
         self._version, self._kept = 0, KeptTurns()
@@ -110,12 +111,15 @@ class BuiltinEngine:
         del self._model, self._lm, self._decoder, self._weights, self._kept
         torch.cuda.empty_cache()
 
-    def _load(self, folder: str, dtype: torch.dtype, pack: bool) -> bool:
+    def _load(self, setup: EngineSetup, dtype: torch.dtype, pack: bool) -> bool:
         """False if packing has spoiled the model, which it does if its linear layers are used in an unusual way."""
-        model = load_model(folder, dtype)
-        names = Names(model, folder)
+        model = load_for(setup.folder, dtype, setup.vision == "trained")
+        names, sight = (
+            Names(model, setup.folder),
+            partial(sight_of, model, setup.folder, setup.image_args, dtype, self._device),
+        )
         self._model = without_towers(model).to(self._device)
-        self._lm = lm = CausalLM(self._model, self._device)
+        self._lm = lm = CausalLM(self._model, self._device, sight)
         trees = try_trees(lm).why_not is None
         self._weights = Weights(self._model, names)
         if pack and trees and not self._weights.pack():

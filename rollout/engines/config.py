@@ -1,11 +1,13 @@
 """The settings of a generator."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from pydantic import Field
 
 from rollout.section import Section
+
+Vision = Literal["frozen", "trained"]
 
 
 class EngineConfig(Section):
@@ -37,6 +39,9 @@ class EngineSetup:
     """Whether another role takes turns with this engine on its device."""
     longest: int | None = None
     """How many tokens a sequence of this run can have, if the settings limit that."""
+    vision: Vision | None = None
+    """None if no image is expected."""
+    image_args: dict[str, Any] = field(default_factory=dict)
 
     @property
     def memory_share(self) -> float:

@@ -13,7 +13,7 @@ from rollout.engines.kept import Past
 from rollout.model import attention
 from rollout.model.attention import Scores
 from rollout.model.causal_lm import CausalLM
-from rollout.model.forest import Forest, cut, pack
+from rollout.model.forest import cut, pack
 
 PREFILL_TOKENS = 2048
 GROWTH = 64
@@ -52,9 +52,16 @@ class TreeDecoder:
         # For each layer: [key or value, slot, head, position, width].
         self._cache: dict[int, Tensor] = {}
         self._lengths: list[int] = []
+        self._shifts: list[int] = []
+        """For each slot, how far its images have moved its positions."""
 
     def step(self, parents: list[int], tokens: list[int], fresh: list[Fresh], ahead: int) -> Tensor:
         self._lengths = [self._lengths[parent] + 1 for parent in parents] + [len(one.tokens) for one in fresh]
+        self._shifts = [self._shifts[parent] for parent in parents] + [_shift(self._lm, one.tokens) for one in fresh]
+        # An image is computed with all that goes before it.
+        fresh = [
+            Fresh(one.tokens) if one.past and min(one.tokens[one.past[0].shape[2] :]) < 0 else one for one in fresh
+        ]
         self._spare = min(ahead, GROWTH)
         states = [self._decode(parents, tokens)] if parents else []
         if fresh:
@@ -104,7 +111,8 @@ class TreeDecoder:
             keys, values = held[:, :count, :, start:longest]
             return attention.masked(query, keys, values, mask, scores)
 
-        return self._lm.states(self._tensor(tokens)[:, None], position_ids=positions[:, None], attend=attend)[:, 0]
+        shifted = positions + self._tensor(self._shifts[:count]) if any(self._shifts) else positions
+        return self._lm.states(self._tensor(tokens)[:, None], position_ids=shifted[:, None], attend=attend)[:, 0]
 
     def _prefill(self, first: int, fresh: list[Fresh]) -> Tensor:
         new = {slot: np.array(one.tokens) for slot, one in enumerate(fresh, first) if not one.past}
@@ -134,12 +142,14 @@ class TreeDecoder:
                     outputs.append(_attend_from(start, block, held[:, slot], scores))
             return torch.cat(outputs, 2)
 
-        positions = self._tensor(list(itertools.chain(*spans)))
+        positions = self._tensor(
+            [at + self._shifts[slot] for (slot, _, _), span in zip(begun, spans, strict=True) for at in span]
+        )
         states = self._lm.states(row[None], position_ids=positions[None], attend=attend)[0]
         return states[self._tensor(np.cumsum(sizes) - 1)]
 
     def _prefill_pack(self, slots: list[int], sequences: list[np.ndarray]) -> Tensor:
-        forest = Forest.of(sequences)
+        forest = self._lm.forest(sequences)
         nodes = np.concatenate(forest.paths)
         homes = self._tensor(np.repeat(slots, [len(path) for path in forest.paths]))
         positions, index = self._tensor(forest.depth[nodes]), self._tensor(nodes)
@@ -152,6 +162,10 @@ class TreeDecoder:
 
         states = attention.forest_states(self._lm, forest, attend)
         return states[self._tensor([path[-1] for path in forest.paths])]
+
+
+def _shift(lm: CausalLM, tokens: list[int]) -> int:
+    return lm.sight.shift(tokens) if min(tokens) < 0 else 0
 
 
 def _attend_from(start: int, query: Tensor, held: Tensor, scores: Scores) -> Tensor:
@@ -167,7 +181,7 @@ class PaddedDecoder:
     """For a model without trees: left-padded rows and its own cache, built again whenever sequences join."""
 
     def __init__(self, lm: CausalLM) -> None:
-        self._model, self._device = lm.module, lm.device
+        self._lm, self._model, self._device = lm, lm.module, lm.device
         # The model's mask has a row for each token that it is given at once, so long rows are given in parts.
         self._part = PREFILL_TOKENS if self._takes_parts() else sys.maxsize
         self.clear()
@@ -176,6 +190,7 @@ class PaddedDecoder:
         self._sequences: list[list[int]] = []
         self._cache: dict[str, Any] = {}
         self._width = 0
+        self._shifts: list[int] = []
 
     def past(self, slot: int, length: int) -> None:
         return None
@@ -185,6 +200,7 @@ class PaddedDecoder:
         self._sequences += [one.tokens for one in fresh]
         if fresh or not self._cache:
             return self._prefill(self._part)
+        self._shifts = [self._shifts[parent] for parent in parents]
         for held in self._cache.values():
             held.reorder_cache(torch.tensor(parents, device=self._device))
         self._width += 1
@@ -193,18 +209,30 @@ class PaddedDecoder:
     def _prefill(self, part: int) -> Tensor:
         self._cache, self._width = {}, max(map(len, self._sequences))
         rows = [[0] * (self._width - len(sequence)) + sequence for sequence in self._sequences]
+        self._shifts = [_shift(self._lm, sequence) for sequence in self._sequences]
+        seen = None
+        if any(min(sequence) < 0 for sequence in self._sequences):
+            seen = self._lm.sight.over_rows(np.array(rows), [self._width - len(one) for one in self._sequences])
         for start in range(0, self._width, part):
-            logits = self._forward([row[start : start + part] for row in rows], min(start + part, self._width))
+            own = slice(start, end := min(start + part, self._width))
+            given = seen and {
+                "inputs_embeds": seen["inputs_embeds"][:, own],
+                "position_ids": seen["position_ids"][..., own],
+            }
+            logits = self._forward([row[own] for row in rows], end, given)
         return logits
 
-    def _forward(self, rows: list[list[int]], end: int) -> Tensor:
-        """The logits after `rows`, which are the columns just before `end`."""
+    def _forward(self, rows: list[list[int]], end: int, given: dict[str, Tensor] | None = None) -> Tensor:
+        """The logits after `rows`, which are the columns just before `end`. With images, their inputs are `given`."""
         lengths = torch.tensor([len(sequence) for sequence in self._sequences], device=self._device)
         positions = torch.arange(end, device=self._device) - (self._width - lengths[:, None])
+        given = given or {
+            "input_ids": torch.tensor(rows, device=self._device),
+            "position_ids": positions.clamp(min=0)[:, -len(rows[0]) :] + lengths.new_tensor(self._shifts)[:, None],
+        }
         output = self._model(
-            input_ids=torch.tensor(rows, device=self._device),
+            **given,
             attention_mask=(positions >= 0).long(),
-            position_ids=positions.clamp(min=0)[:, -len(rows[0]) :],
             use_cache=True,
             logits_to_keep=1,
             **self._cache,

@@ -10,7 +10,7 @@ from rollout.engines import Scored
 from rollout.engines.decoders import PREFILL_TOKENS
 from rollout.model import attention
 from rollout.model.causal_lm import CausalLM
-from rollout.model.forest import Forest, cut, pack
+from rollout.model.forest import cut, pack
 
 LOGITS = 1 << 25
 """How many exist at once."""
@@ -38,13 +38,13 @@ def score(lm: CausalLM, trees: bool, sequences: Sequence[Scored]) -> list[list[f
 
 
 def _over_tree(lm: CausalLM, inputs: list[np.ndarray]) -> tuple[Tensor, list[np.ndarray]]:
-    forest = Forest.of(inputs)
+    forest = lm.forest(inputs)
     return attention.forest_states(lm, forest, attention.in_blocks(forest, lm.device)), forest.paths
 
 
 def _over_rows(lm: CausalLM, inputs: list[np.ndarray]) -> tuple[Tensor, list[np.ndarray]]:
     ids = np.stack([np.pad(row, (0, max(map(len, inputs)) - len(row))) for row in inputs])
-    states = lm.states(torch.as_tensor(ids, device=lm.device).long())
+    states = lm.row_states(ids)
     return states.flatten(0, 1), list(np.arange(ids.size).reshape(ids.shape))
 
 

@@ -19,7 +19,6 @@ import torch
 from transformers import AutoConfig, AutoModel
 from vllm import AsyncEngineArgs, SamplingParams
 from vllm.config.lora import MaxLoRARanks
-from vllm.inputs import tokens_input
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 from vllm.sampling_params import RequestOutputKind
@@ -30,6 +29,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from rollout.engines import LISTENER, EngineDeadError, Scored, WeightsError
 from rollout.engines.config import EngineSetup
 from rollout.engines.stops import StopStrings
+from rollout.engines.vllm_images import Prompts
 from rollout.engines.vllm_queue import QueueWatch
 from rollout.model.capabilities import other_layers
 from rollout.model.loading import compute_dtype
@@ -48,7 +48,7 @@ class Server:
     def __init__(self, setup: EngineSetup) -> None:
         self._setup = setup
         self.llm = AsyncLLM.from_vllm_config(_configure(setup), disable_log_stats=True)
-        self._stops = StopStrings(setup.folder)
+        self._stops, self._prompts = StopStrings(setup.folder), Prompts(self.llm, setup)
         self._ids = itertools.count(1)
         self._lock = asyncio.Lock()
         self._version = 0
@@ -78,7 +78,7 @@ class Server:
                 # that an update divides between two of its requests.
                 output_kind=RequestOutputKind.DELTA,
             )
-            prompt = tokens_input(token_ids + completion.token_ids)
+            prompt = self._prompts.of(token_ids + completion.token_ids)
             async with self._turn():
                 if self._asleep:
                     raise RuntimeError("the engine sleeps until its next update")
@@ -123,7 +123,7 @@ class Server:
         # Prompt logprobs are never cached, so equal rows are asked for once.
         distinct = list(dict.fromkeys(tuple(one.token_ids) for one in sequences))
         found = dict(zip(distinct, await asyncio.gather(*(self._score(list(ids)) for ids in distinct)), strict=True))
-        return [[found[tuple(ids)][at - 1] for at in positions] for ids, positions in sequences]
+        return [[found[tuple(ids)][at - 1] for at in positions] for ids, positions, _ in sequences]
 
     async def update(self, version: int, files: list[str], probe: list[int]) -> list[float]:
         adapter = next((Path(file) for file in files if Path(file).name == ADAPTER), None)
@@ -143,6 +143,8 @@ class Server:
                 await self._on_workers("rollbook_check_adapter", number)
             elif files:
                 await self._on_workers("rollbook_load", files)
+                if self._setup.vision == "trained":
+                    await self.llm.reset_encoder_cache()
             await self.llm.resume_generation()
             self._version, self._half_updated = version, False
             # No request runs until the lock is free, so the answer does not depend on a batch.
@@ -164,10 +166,13 @@ class Server:
             max_tokens=1, temperature=0, prompt_logprobs=0, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY
         )
         queue = await self.llm.add_request(
-            str(next(self._ids)), tokens_input(ids), settings, lora_request=self._adapter
+            str(next(self._ids)), self._prompts.of(ids), settings, lora_request=self._adapter
         )
         found = (await queue.get()).prompt_logprobs
-        return [logprobs[token].logprob for logprobs, token in zip(found[1:], ids[1:], strict=True)]
+        return [
+            logprobs[token].logprob if token >= 0 else math.nan
+            for logprobs, token in zip(found[1:], ids[1:], strict=True)
+        ]
 
     @asynccontextmanager
     async def _turn(self, replacing: bool = False) -> AsyncIterator[None]:
@@ -200,7 +205,7 @@ def _configure(setup: EngineSetup) -> Any:
             max_num_seqs=setup.config.max_batch,
             max_model_len=_context(text, setup.longest),
             hf_overrides={"text_config": scaling} if scaling and text is not whole else scaling,
-            language_model_only=True,
+            **_for_images(setup),
             # Mistral's folders also hold a format of its own, with other names for the weights.
             config_format="hf",
             load_format="safetensors",
@@ -231,6 +236,15 @@ def _configure(setup: EngineSetup) -> Any:
         need = setup.config.max_batch * (model.max_model_len + 2 * config.cache_config.block_size) * token
         config.cache_config.kv_cache_memory_bytes = int(min(room, need * dtype.itemsize))
     return config
+
+
+def _for_images(setup: EngineSetup) -> dict[str, Any]:
+    if setup.vision is None:
+        return {"language_model_only": True}
+    if setup.vision == "trained" and setup.lora_rank:
+        raise InputError('with vLLM, model.vision="trained" needs all weights to be trained: set model.lora_rank=0')
+    # Its own cache of processed images would give their tensors only the first time.
+    return {"mm_processor_kwargs": setup.image_args, "mm_processor_cache_gb": 0, "limit_mm_per_prompt": {"video": 0}}
 
 
 def _context(text: Any, longest: int | None) -> int:

@@ -1,7 +1,10 @@
 """What runs inside vLLM's workers: loading weights, and seeing that each has arrived. vLLM itself only logs that."""
 
+import re
 from collections.abc import Iterator
 from copy import copy
+from itertools import chain
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -14,6 +17,10 @@ from vllm.model_executor.models.glm4 import Glm4ForCausalLM
 from vllm.platforms import current_platform
 from vllm.v1.core.kv_cache_utils import get_max_concurrency_for_kv_cache_config
 
+from rollout.model.names import homes
+from storage.models import weight_files
+
+_OF_A_TOWER = re.compile(r"(^|\.)(visual|vision_\w+|connector|multi_modal_projector)\.")
 # GLM-4 has one layer for both, and vLLM would want an adapter for each.
 Glm4ForCausalLM.packed_modules_mapping["gate_up_proj"] = ["gate_up_proj"]
 if current_platform.is_cpu():
@@ -32,7 +39,12 @@ class WorkerExtension:
             loaded.update(names := load(weights))
             return names
 
-        tensors = _tensors(files)
+        tensors, images = _tensors(files), self.model_config.multimodal_config
+        if images and not images.language_model_only:
+            # A frozen tower is not published, and a reload must bring every weight.
+            given = homes([Path(file) for file in files if file.endswith(".safetensors")])
+            start = _tensors(list(map(str, weight_files(Path(self.model_config.model)))))
+            tensors = chain(tensors, (pair for pair in start if pair[0] not in given and _OF_A_TOWER.search(pair[0])))
         if self.model_config.hf_config.model_type == "gpt_oss":
             # In a reload, vLLM would report its sinks and its stacks of experts as loaded, and drop them.
             load((name, tensor) for name, tensor in _tensors(files) if name.endswith(".sinks"))

@@ -15,6 +15,7 @@ from torch.nn.functional import linear
 
 from rollout.engines import NewWeights, WeightsError
 from rollout.model import onednn
+from rollout.model.loading import text_model
 from rollout.model.names import Names, Part, homes
 from storage.models import ADAPTER, ADAPTER_CONFIG
 
@@ -115,7 +116,9 @@ def _names_in(found: Set[str], part: Part) -> list[str]:
 def _pack(model: Any) -> Iterator[Packed]:
     # By the first name of each parameter: a tied head is packed from the embedding.
     names = {id(parameter): name for name, parameter in model.named_parameters()}
-    for parent in model.modules():
+    # A tower's layers may be called in another order, or be asked for their weights.
+    text = text_model(model.base_model)
+    for parent in [model, *text.modules()] if text else model.modules():
         plain = {name: child for name, child in parent.named_children() if type(child) is nn.Linear}
         groups = [[plain.pop(name) for name in group] for group in TOGETHER if set(group) <= plain.keys()]
         for layers in groups + [[layer] for layer in plain.values()]:

@@ -63,6 +63,8 @@ def in_place(model: Any) -> Iterator[None]:
 
 def forest_states(lm: CausalLM, forest: Forest, attend: Attend) -> Tensor:
     """The last hidden state of each node: [nodes, hidden]."""
+    if forest.tokens.min() < 0:
+        return lm.states_of(lm.sight.over_forest(forest), attend=attend)[0]
     tokens, depth = (torch.as_tensor(array, device=lm.device)[None] for array in (forest.tokens, forest.depth))
     return lm.states(tokens, position_ids=depth, attend=attend)[0]
 
@@ -102,8 +104,9 @@ def _block(
         ancestors = ancestors[max(0, forest.depth[queries].min() - window) :]
     # The first ancestors are those of the whole block, and their part of the mask needs no working out.
     shared = ancestors[: 0 if window else np.count_nonzero(forest.end[ancestors] > queries[-1])]
-    keys = np.concatenate([ancestors[len(shared) :], queries])
-    seen = (keys <= queries[:, None]) & (queries[:, None] < forest.end[keys])
+    ahead = queries + 1 if forest.ahead is None else forest.ahead[queries]
+    keys = np.concatenate([ancestors[len(shared) :], np.arange(start, ahead[-1])])
+    seen = (keys < ahead[:, None]) & (queries[:, None] < forest.end[keys])
     if window:
         seen &= forest.depth[queries, None] - forest.depth[keys] < window
         keys, seen = keys[seen.any(0)], seen[:, seen.any(0)]

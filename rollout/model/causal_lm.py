@@ -1,11 +1,17 @@
 """A Hugging Face causal LM in two halves, so that logits need exist only a few at a time."""
 
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rollout.model.forest import Forest
+from rollout.model.loading import text_model
+from rollout.model.vision import Sight
 from storage.errors import InputError
 
 
@@ -13,8 +19,9 @@ class CausalLM:
     """Knows where a model's body ends and its head begins, from having watched one forward pass."""
 
     @torch.no_grad()
-    def __init__(self, module: Any, device: torch.device) -> None:
-        self.module, self.device = module, device
+    def __init__(self, module: Any, device: torch.device, sight: Callable[[], Sight] | None = None) -> None:
+        """`sight` is called at the first image."""
+        self.module, self.device, self._sight = module, device, sight
         embedding, ended = module.get_input_embeddings(), list[tuple[nn.Module, Any]]()
         holders = [part for part in module.modules() if part is not module and embedding in part.modules()]
         with ExitStack() as hooks:
@@ -35,6 +42,25 @@ class CausalLM:
     def states(self, tokens: Tensor, **inputs: Any) -> Tensor:
         """The last hidden states [B, T, hidden] of `tokens` [B, T]."""
         return self._body(input_ids=tokens, use_cache=False, **inputs)[0]
+
+    @cached_property
+    def sight(self) -> Sight:
+        assert self._sight
+        return self._sight()
+
+    def states_of(self, seen: dict[str, Any], **inputs: Any) -> Tensor:
+        """The same for what `sight` has made of tokens with images."""
+        return (text_model(self._body) or self._body)(**seen, use_cache=False, **inputs)[0]
+
+    def row_states(self, rows: np.ndarray) -> Tensor:
+        """The same for rows that are padded on the right."""
+        if rows.min() < 0:
+            return self.states_of(self.sight.over_rows(rows))
+        return self.states(torch.as_tensor(rows, device=self.device).long())
+
+    def forest(self, sequences: Sequence[np.ndarray]) -> Forest:
+        forest = Forest.of(sequences)
+        return self.sight.with_blocks(forest) if forest.tokens.min() < 0 else forest
 
     def logits(self, states: Tensor) -> Tensor:
         """[N, hidden] to [N, vocabulary], by the model's own forward pass, in which the body only answers `states`."""

@@ -48,7 +48,8 @@ def block_mask(forest: Forest, device: torch.device, window: int | None) -> Bloc
     # [block of queries, block of keys]
     full = (first < first[:, None]) & (ends.min(1) >= first[:, None] + BLOCK)
     full &= depths.max(1)[:, None] - depths.min(1) < reach
-    partial = (first <= first[:, None]) & (ends.max(1) > first[:, None]) & ~full
+    furthest = first + 1 if forest.ahead is None else forest.ahead[BLOCK - 1 :: BLOCK]
+    partial = (first < furthest[:, None]) & (ends.max(1) > first[:, None]) & ~full
     partial &= depths.min(1)[:, None] - depths.max(1) < reach
 
     def listed(blocks: np.ndarray) -> tuple[Tensor, Tensor]:
@@ -65,7 +66,14 @@ def block_mask(forest: Forest, device: torch.device, window: int | None) -> Bloc
     def sees(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         return (j <= i) & (i < end[j]) & (depth[i] < limit[j])
 
-    return BlockMask.from_kv_blocks(*listed(partial), *listed(full), BLOCK, sees)
+    if forest.ahead is None:
+        return BlockMask.from_kv_blocks(*listed(partial), *listed(full), BLOCK, sees)
+    ahead = torch.as_tensor(forest.ahead, dtype=torch.int32, device=device)
+
+    def sees_ahead(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return (j < ahead[i]) & (i < end[j]) & (depth[i] < limit[j])
+
+    return BlockMask.from_kv_blocks(*listed(partial), *listed(full), BLOCK, sees_ahead)
 
 
 @cache

@@ -17,6 +17,8 @@ class Forest:
     """The index just past each node's subtree."""
     paths: list[np.ndarray]
     """For each sequence, in the order given, the node of each of its tokens."""
+    ahead: np.ndarray | None = None
+    """If some nodes also see later ones, as an image's may: for each, the index just past the last that it sees."""
 
     @classmethod
     def of(cls, sequences: Sequence[np.ndarray]) -> "Forest":
@@ -37,7 +39,8 @@ class Forest:
         """With lone roots added, up to `size` nodes. No path leads through them."""
         extra = (0, size - len(self.end))
         end = np.concatenate([self.end, np.arange(len(self.end), size) + 1])
-        return Forest(np.pad(self.tokens, extra), np.pad(self.depth, extra), end, self.paths)
+        ahead = None if self.ahead is None else np.concatenate([self.ahead, end[len(self.end) :]])
+        return Forest(np.pad(self.tokens, extra), np.pad(self.depth, extra), end, self.paths, ahead)
 
 
 def pack(sequences: Sequence[np.ndarray], budget: int) -> list[list[int]]:
@@ -75,7 +78,7 @@ def cut(lengths: Sequence[int], shared: Sequence[int] | None, budget: int, multi
 
 def by_prefix(sequences: Sequence[np.ndarray]) -> tuple[list[int], list[int]]:
     """An order in which common prefixes are adjacent, and how much each sequence shares with the one before."""
-    order = sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">i4").tobytes())
+    order = sorted(range(len(sequences)), key=lambda index: sequences[index].astype(">i8").tobytes())
     shared = [0] * bool(order)
     for before, after in pairwise(sequences[index] for index in order):
         length = min(len(before), len(after))

@@ -1,6 +1,7 @@
 """Hugging Face models on this worker's device."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 from transformers.utils import logging
 
+from rollout.engines import LOADING
 from rollout.model.tensor_file import TYPES
 from storage.errors import InputError
 from storage.models import weight_files
@@ -34,7 +36,32 @@ def load_model(folder: str, dtype: torch.dtype | str, auto: Any = AutoModelForCa
     return _load(folder, auto, lambda auto, _, options: auto.from_pretrained(folder, dtype=dtype, **options))
 
 
-def load_hollow(folder: str) -> Any:
+def load_towers(folder: str, dtype: torch.dtype) -> Any:
+    """The body of a multimodal model, without its text model. That is built with no layers, so none is read."""
+    config, verbosity = AutoConfig.from_pretrained(folder), logging.get_verbosity()
+    text = config.get_text_config()
+    text.update({"num_hidden_layers": 0} | ({"layer_types": []} if getattr(text, "layer_types", None) else {}))
+    with LOADING:
+        # It would list every weight that it leaves out.
+        logging.set_verbosity_error()
+        try:
+            load = partial(AutoModelForImageTextToText.from_pretrained, folder, config=config, dtype=dtype)
+            body = _load(folder, AutoModelForImageTextToText, lambda _, __, options: load(**options)).base_model
+        finally:
+            logging.set_verbosity(verbosity)
+    setattr(body, next(name for name, part in body.named_children() if part is text_model(body)), None)
+    return body.requires_grad_(False)
+
+
+def load_for(folder: str, dtype: torch.dtype | None, trains_towers: bool) -> Any:
+    """Hollow if there is no `dtype`. A model that `trains_towers` is loaded whole, with them as any other part."""
+    auto = AutoModelForImageTextToText if trains_towers else AutoModelForCausalLM
+    model = load_model(folder, dtype, auto) if dtype else load_hollow(folder, auto)
+    model.trains_towers = trains_towers
+    return model
+
+
+def load_hollow(folder: str, auto: Any = AutoModelForCausalLM) -> Any:
     """The model in `folder` with no value read: each parameter, and each buffer that is stored, is one zero, repeated.
 
     transformers is given tensors without values. So it renames, fuses, casts and ties them as it would real ones.
@@ -48,7 +75,7 @@ def load_hollow(folder: str) -> Any:
         config = text if cls.config_class is type(text) else config
         return cls.from_pretrained(None, config=config, state_dict=stored, dtype="auto", use_kernels=False, **options)
 
-    model, zeros = _load(folder, AutoModelForCausalLM, load), dict[int, Tensor]()
+    model, zeros = _load(folder, auto, load), dict[int, Tensor]()
     for name, tensor in model.state_dict(keep_vars=True).items():
         zero = torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
         zero = nn.Parameter(zero, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else zero
@@ -95,12 +122,17 @@ def _load(folder: str, auto: Any, load: Callable[[Any, Any, dict[str, Any]], Any
     return model.eval()
 
 
+def text_model(body: Any) -> Any:
+    """That of a multimodal model's body, or else None."""
+    return getattr(body, "language_model", None) or getattr(body, "text_model", None)
+
+
 def towers(model: Any) -> list[str]:
-    """The modules of a multimodal model that text never passes through, such as its vision tower."""
-    body = model.base_model
-    if model.config.get_text_config() is model.config or not hasattr(body, "language_model"):
+    """The modules of a multimodal model that text never passes through, unless they are being trained."""
+    text = text_model(body := model.base_model)
+    if model.config.get_text_config() is model.config or text is None or getattr(model, "trains_towers", False):
         return []
-    return [f"{model.base_model_prefix}.{name}" for name, _ in body.named_children() if name != "language_model"]
+    return [f"{model.base_model_prefix}.{name}" for name, part in body.named_children() if part is not text]
 
 
 def without_towers(model: Any) -> Any:

@@ -18,7 +18,7 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from rollout.model.loading import towers
+from rollout.model.loading import text_model, towers
 from storage.errors import InputError
 from storage.models import weight_files
 
@@ -52,7 +52,8 @@ class Names:
         self.tied: dict[str, str] = {}
         """Where the folder has a tied weight twice: the first stored name, by the second."""
         self.towers = tuple(f"{name}." for name in towers(model))
-        self._is_text_half = not self.towers and any(name.startswith("model.language_model.") for name in self.source)
+        is_whole = text_model(model.base_model) is not None
+        self._is_text_half = not is_whole and any(name.startswith("model.language_model.") for name in self.source)
         layers, first = dict[str, Any](), dict[int, str]()
         for name, tensor in model.state_dict(keep_vars=True).items():
             if name.startswith(self.towers):

@@ -48,7 +48,7 @@ def trace(history: History, query: Query) -> Trace:
         return [file for file in files if file.path not in history.lost]
 
     sums, of_evaluations, of_given = dask.compute(
-        [task(counting.count, share, ledgers(share)) for share in shares],
+        [task(counting.count, share, ledgers(share), not history.record.pins) for share in shares],
         [task(counting.count_matches, sources) for sources in evaluated.values()],
         [task(counting.count_matches, share) for share in partitions(given, Source.file)],
     )
@@ -122,7 +122,10 @@ def _components(gaps: pd.DataFrame, config: dict[str, Any]) -> list[Entry]:
 def _prompts(history: History, shares: list[list[Source]], sums: Sequence[counting.Sums]) -> Iterator[Entry]:
     found = pd.concat([one.prompts.assign(share=number) for number, one in enumerate(sums)])
     for name, row in (
-        found.groupby(level=0)[["rewarded", "advantages"]].sum().nlargest(PROMPTS, "advantages").iterrows()
+        found.groupby(level=0)[["rewarded", "advantages"]]
+        .sum()
+        .nlargest(PROMPTS, ["rewarded", "advantages"])
+        .iterrows()
     ):
         share, source, number = map(int, found.loc[[name], ["share", "source", "row"]].iloc[0])
         (stored,) = shares[share][source].read(history.folder, ["dataset", "task", "prompt"], rows=[number]).to_pylist()

@@ -14,7 +14,7 @@ from storage.query import Query
 from storage.rows import Source
 
 EARLIEST = 5
-_NAMES = ["trajectory_id", "episode_id", "group_id", "prompt_id", "dataset", "step"]
+_NAMES = ["trajectory_id", "episode_id", "group_id", "prompt_id", "dataset", "step", "reward"]
 
 
 class Sums(NamedTuple):
@@ -51,11 +51,13 @@ def episodes(folder: Folder, sources: Sequence[Source], query: Query) -> tuple[p
     return kept.reset_index(drop=True), every.take(kept.index.to_numpy()).combine_chunks()
 
 
-def count(folder: Folder, sources: Sequence[Source], ledgers: Sequence[File], query: Query) -> Sums:
-    """`ledgers` are those of the steps that gave these rows their fates."""
+def count(folder: Folder, sources: Sequence[Source], ledgers: Sequence[File], imported: bool, query: Query) -> Sums:
+    """`ledgers` are those of the steps that gave these rows their fates. `imported` rows may have no advantage."""
     found, components = episodes(folder, sources, query)
     found["advantage"] = found.trajectory_id.map(_advantages(folder, ledgers)).astype(float)
     found["group"] = pd.factorize(found.group_id)[0]
+    if imported:
+        found["advantage"] = found.advantage.fillna(found.reward - found.groupby("group").reward.transform("mean"))
     rate = found.groupby("group").match.transform("mean")
     is_mixed = (rate > 0) & (rate < 1) & found.step.notna()
     gaps = _gaps(found, components, is_mixed.to_numpy())

@@ -52,8 +52,13 @@ def rising(history: History) -> Trace:
         rate = (before * early.size + after * late.size) / (early.size + late.size)
         error = math.sqrt(rate * (1 - rate) * (1 / early.size + 1 / late.size))
         if late.spread[phrase] > 1 and after - before > RISEN * error:
-            found.append(Entry(phrase=phrase, before=before, after=after, query=f"{phrase!r} in completion"))
+            found.append(Entry(phrase=phrase, before=before, after=after, query=f"{_quoted(phrase)} in completion"))
     return Trace(history.folder.url, None, episodes=early.rollouts + late.rollouts, phrases=_distinct(found))
+
+
+def _quoted(phrase: str) -> str:
+    """In double quotes where it can be, so that a shell's single ones can go round the query."""
+    return repr(phrase) if '"' in phrase else f'"{repr(phrase)[1:-1]}"'
 
 
 def _within(sources: Sequence[Source], first: int, last: int) -> list[Source]:

@@ -71,7 +71,7 @@ class Overview:
         sizes = Counter[str]()
         for file in set(self.history.files()):
             place = file.path.partition("/")[0]
-            sizes[place if place in SAVED else "rollouts and steps"] += file.size
+            sizes[place if place in (*SAVED, "images") else "rollouts and steps"] += file.size
         parts = ", ".join(f"{name} {in_bytes(size)}" for name, size in sizes.most_common())
         return f"{in_bytes(sizes.total())} ({parts})" if len(sizes) > 1 else parts and in_bytes(sizes.total())
 

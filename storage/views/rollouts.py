@@ -135,5 +135,7 @@ _COLUMNS = [
     "answer",
     "reward",
     "passed",
+    "images",
+    "image_index",
 ]
 _COLUMNS += ["error", "finish_reason", "token_ids", "logprobs", "versions", "teacher_logprobs", "min_version"]

@@ -1,18 +1,23 @@
 """A trajectory as a conversation whose sampled tokens carry their numbers."""
 
+import base64
+import io
 import json
 import math
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import dropwhile, groupby, islice, pairwise
+from functools import lru_cache
+from itertools import accumulate, dropwhile, groupby, pairwise
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from huggingface_hub import try_to_load_from_cache
 from tokenizers import Tokenizer
 
+from storage import images
 from storage.errors import DamageError, InputError, nearest
 from storage.history import History
 from storage.tensors import open_group
@@ -24,6 +29,7 @@ from storage.views.text import rollout_text
 COLOURS = ("logprob", "gap", "version", "teacher")
 # Bytes that never make a character must not swallow the rest of a turn.
 MAX_JOINED = 32
+THUMBNAIL = 256
 
 
 class Piece(NamedTuple):
@@ -37,6 +43,8 @@ class Piece(NamedTuple):
     version: int | None = None
     teacher: float | None = None
     """The teacher's logprob minus the sampler's, if there was a teacher."""
+    picture: str | None = None
+    """If the text is an image's mark, that image, small, as a data URL."""
 
     def shades(self) -> str:
         """The CSS variables from which each colouring takes its strength or its hue."""
@@ -78,25 +86,29 @@ class Reader:
     def __init__(self, history: History) -> None:
         self._history, self._tokenizer = history, _tokenizer(history)
         self._step: int | None = None
+        self._thumbnail = lru_cache(256)(self._read_thumbnail)
         self._trained: dict[str, np.ndarray] = {}
         self.missing: set[str] = set()
-        """What is wrong with each step's tensors that could not be read."""
+        """What is wrong with each step's tensors, and each image, that could not be read."""
 
     def pieces(self, rollout: Rollout, limit: int | None = None) -> list[Piece]:
         """With a `limit`, only that many sampled tokens, from both ends, and long given stretches are clipped."""
         row, characters = rollout.row, limit and 4 * limit
         if self._tokenizer and row["token_ids"]:
-            return [p._replace(text=clip(p.text, characters)) for p in self._decode(rollout, self._tokenizer, limit)]
-        return [Piece(speaker, clip(text, characters)) for speaker, text in self.turns(rollout)]
+            pieces = self._decode(rollout, self._tokenizer, limit)
+        else:
+            pieces = (Piece(speaker, text) for speaker, text in self.turns(rollout))
+        pieces = self._with_pictures(pieces, row["images"]) if row["images"] else pieces
+        return [piece._replace(text=clip(piece.text, characters)) for piece in pieces]
 
     def turns(self, rollout: Rollout) -> list[tuple[Literal["given", "model"], str]]:
         """The prompt, and then what the model wrote and what it was told in between, as whole texts."""
         row, turns = rollout.row, list[tuple[Literal["given", "model"], str]]()
         runs = [(own, len(list(run))) for own, run in groupby(row["versions"] or (), lambda version: version >= 0)]
         if self._tokenizer and len(runs) > 2:
-            ids = iter(row["token_ids"])
-            texts = ((own, self._tokenizer.decode(list(islice(ids, n)), skip_special_tokens=False)) for own, n in runs)
-            return [("model" if own else "given", text) for own, text in texts]
+            spans = pairwise(accumulate((length for _, length in runs), initial=0))
+            texts = (_text(self._tokenizer, row, *span) for span in spans)
+            return [("model" if own else "given", text) for (own, _), text in zip(runs, texts, strict=True)]
         # With no tokens to go by, what the model was told is sought in the text.
         rest, messages = row["completion"] or "", json.loads(row["messages"] or "[]") if len(runs) != 2 else []
         later = dropwhile(
@@ -145,8 +157,27 @@ class Reader:
                         "model", text, logprob, _known(trainers - logprob), versions[end - 1], _known(taught - logprob)
                     )
             else:
-                yield Piece("given", text)
+                yield Piece("given", _text(tokenizer, rollout.row, start, end) if rollout.row["images"] else text)
             before, start = start, end
+
+    def _with_pictures(self, pieces: Iterator[Piece], names: list[str]) -> Iterator[Piece]:
+        marks = re.compile(f"<image:({'|'.join(map(re.escape, names))})>")
+        for piece in pieces:
+            for number, part in enumerate(marks.split(piece.text) if piece.speaker == "given" else [piece.text]):
+                if number % 2:
+                    yield Piece("given", f"<image:{part}>", picture=self._thumbnail(part))
+                elif part or piece.speaker != "given":
+                    yield piece._replace(text=part)
+
+    def _read_thumbnail(self, name: str) -> str | None:
+        try:
+            picture = images.read(self._history.folder, name).open()
+        except DamageError as error:
+            self.missing.add(error.fault)
+            return None
+        picture.thumbnail((THUMBNAIL, THUMBNAIL))
+        picture.save(file := io.BytesIO(), "WEBP")
+        return f"data:image/webp;base64,{base64.b64encode(file.getvalue()).decode()}"
 
     def _trainers(self, rollout: Rollout) -> np.ndarray | None:
         """The trainer's logprob of each token. One step's are kept, since rollouts come in step order."""
@@ -168,6 +199,16 @@ class Reader:
             except FileNotFoundError:
                 self.missing.add("the index of tensors/ is missing")
         return self._trained.get(rollout.row["trajectory_id"])
+
+
+def _text(tokenizer: Tokenizer, row: dict[str, Any], start: int, end: int) -> str:
+    """That of a stretch of a row's tokens, with a mark in place of each image's."""
+    text, index = "", np.asarray(row["image_index"] or (), np.int32)
+    for number in np.unique(index[start:end][index[start:end] >= 0]):
+        first, last = np.flatnonzero(index == number)[[0, -1]]
+        text += tokenizer.decode(row["token_ids"][start:first], False) + f"<image:{row['images'][number]}>"
+        start = last + 1
+    return text + tokenizer.decode(row["token_ids"][start:end], False)
 
 
 def _known(value: float) -> float | None:

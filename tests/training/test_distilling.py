@@ -17,6 +17,7 @@ from tests import tiny
 from tests.faulty import first_time
 from tests.runs import TASK, distance, history, joined, table, uncommitted
 from tests.training.trainer.formulas import assert_gradients
+from training.cli import execute
 from training.derived import reproducing
 from training.driver import prepare
 from training.job import Job
@@ -138,3 +139,15 @@ def test_runs_chain_and_a_name_keeps_its_first_meaning(train, tmp_path):
     for name, cause in (("@7", "no model of step 7"), ("@last", "number, or best"), ("x@1", "not a run directory")):
         with pytest.raises(InputError, match=f"model.name: .*{cause}"):
             model(first.path + name)
+
+
+def test_prompts_with_no_answers_can_be_checked_and_distilled_on_beside_an_evaluation(
+    start, tiny_model, teacher, tmp_path
+):
+    (tmp_path / "asked.jsonl").write_text('{"prompt": "Hi."}\n{"prompt": "Go."}')
+    (tmp_path / "test.jsonl").write_text('{"prompt": "1+1?", "answer": "2"}')
+    changes = [f"teacher.name={teacher}", "train.algorithm=distill", f"data.train={tmp_path}/asked.jsonl"]
+    assert execute(["check", f"model.name={tiny_model}", *changes]) == 0
+    changes += [f"data.eval={tmp_path}/test.jsonl", "reward.functions=exact", "run.steps=1"]
+    run = start(*changes).wait(show=False)
+    assert run.metrics().applied.all() and run.evals().pass_rate.tolist() == [0, 0]

@@ -185,3 +185,13 @@ def test_check_shows_the_tokens_of_the_loss_and_what_is_left_out(tiny_model, tmp
     )
     said = capsys.readouterr().out
     assert "⟦Yes.<|im_end|>⟧" in said and "1 of the 2 conversations" in said and "line 1 has reasoning" in said
+
+
+def test_rows_with_no_reply_are_skipped_and_such_a_run_is_not_rescored(tune, tmp_path, capsys):
+    asked, said = with_tools(1)[-2:]
+    rows = [[asked, said], [asked], [asked, said | {"weight": 0}], [asked, said | {"content": ""}]]
+    run = tune([{"messages": messages} for messages in rows])
+    assert (run.metrics().demonstrations.sum(), run.metrics().skipped_demonstrations.sum()) == (1, 3)
+    assert "no reply of the assistant's" in history(run).incidents[0].message
+    assert execute(["rescore", run.path, "--reward", "math", "--out", f"{tmp_path}/new"]) == 2
+    assert "was trained on demonstrations" in capsys.readouterr().err

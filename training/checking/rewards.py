@@ -41,7 +41,7 @@ async def try_rewards(inputs: Inputs, sets: Mapping[str, Sequence[Prompt]]) -> d
     config, rollout = inputs.config, inputs.config.rollout
     if key := next((f"rollout.{key}" for key in ("env", "agent", "command") if getattr(rollout, key)), None):
         return dict.fromkeys(sets, RewardTrial(f"not tried, since the reward comes from episodes that {key} plays"))
-    if not sets:
+    if not (sets and config.scoring.functions):
         return {}
     scorer = Scorer(
         config.scoring,

@@ -11,7 +11,7 @@ from dataflow.placement import EPISODES, EVALUATOR, GENERATOR, TEACHER, TRAINER,
 from rollout.agents.config import AgentConfig
 from rollout.code import is_code
 from rollout.data.config import DataConfig
-from rollout.engines.config import EngineConfig
+from rollout.engines.config import EngineConfig, Vision
 from rollout.rewards.config import RewardConfig
 from rollout.section import Command, Section
 from storage.errors import nearest
@@ -40,6 +40,11 @@ class ModelConfig(Section):
     """What generators and trainer compute in: by default float32 on a CPU and bfloat16 on a GPU."""
     lora_rank: int = Field(0, ge=0, le=512)
     """Train an adapter of this rank on every linear layer, with alpha at twice the rank. 0 trains all weights."""
+    vision: Vision | None = None
+    """Whether the vision tower is frozen or trained. By default frozen. With vLLM, set it if only tools or agents bring
+    images."""
+    image_args: dict[str, Any] = {}
+    """Arguments for the model's image processor, such as do_image_splitting or max_pixels."""
 
 
 class TeacherConfig(Section):
@@ -316,7 +321,10 @@ class Config(Section):
                 "a teacher scores what the student samples, so it needs data.train and another loss than sft"
             )
         if self.teacher.name and not weight and self.train.teacher_weight is None:
-            raise ValueError("teacher.name does nothing without train.algorithm=distill or train.teacher_weight")
+            raise ValueError(
+                "teacher.name does nothing without train.algorithm=distill or train.teacher_weight. To go on without "
+                "a teacher, set teacher.name=null"
+            )
         temperatures = (self.rollout.temperature, self.eval.temperature or 1)
         if self.rollout.engine == "vllm" and not all(0.01 <= temperature <= 2 for temperature in temperatures):
             raise ValueError("with vLLM, rollout.temperature and eval.temperature must be from 0.01 to 2")

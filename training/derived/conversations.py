@@ -10,14 +10,17 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+from rollout.chat.pictures import as_parts
 from rollout.chat.replies import Reader
 from rollout.chat.tokenizer import load_tokenizer
 from rollout.model.source import starting_folder
 from rollout.records import Message, Schema
 from rollout.text import common_length
+from storage import images
 from storage.errors import InputError
-from storage.folder import unique
+from storage.folder import Folder, unique
 from storage.history import History
+from storage.images import MARK
 from storage.query import Query
 from storage.rows import ROWS, sources_to_learn_from
 from training.preflight import read_template
@@ -46,8 +49,10 @@ def export_rows(history: History, out: Path, text: str | None, pairs: bool) -> l
         with partial.open("w", encoding="utf-8") as file:
             for talks in _groups(history, query, reader):
                 for line, learnt in _pair(talks) if pairs else map(_conversation, talks):
+                    line = _with_images(line, history.folder, out.with_name(f"{out.stem}-images"))
                     file.write(json.dumps(line, ensure_ascii=False) + "\n")
                     counts.update(lines=1, cut=learnt.row["finish_reason"] == "length")
+                    counts.update(rendered=not history.record.pins and json.loads(learnt.row["task"])["is_text"])
         if not counts["lines"]:
             what = "group with two rewards and two answers" if pairs else "rollout"
             raise InputError(f"{history.folder.url} has no {what}" + (f" that matches {text!r}" if text else ""))
@@ -60,6 +65,12 @@ def export_rows(history: History, out: Path, text: str | None, pairs: bool) -> l
         notes.append(
             f"{counts['cut']:,} of them were cut off at a limit, and would teach a model to stop there. "
             """To leave them out, add finish_reason == "stop" to the query."""
+        )
+    if counts["rendered"]:
+        notes.append(
+            f"{counts['rendered']:,} of them have a prompt that was imported as text, after its chat template. "
+            "Fine-tuning on the file would apply a template again, so replay the run instead, with "
+            "train.algorithm=sft and replay.sources"
         )
     return [f"Wrote {counts['lines']:,} {'pairs' if pairs else 'conversations'} to {out}.", *notes]
 
@@ -134,3 +145,18 @@ def _pair(talks: list[_Talk]) -> Iterator[tuple[Row, _Talk]]:
         line = {"prompt": best.messages[:shared], "chosen": chosen, "rejected": rejected}
         scores = {"score_chosen": best.row["reward"], "score_rejected": worst.row["reward"]}
         yield line | ({"tools": best.tools} if best.tools else {}) | scores, best
+
+
+def _with_images(line: Row, run: Folder, folder: Path) -> Row:
+    """If it has images: with content parts, and their paths in `images`. The files go in `folder`, beside the lines."""
+    sides = [side for side in ("messages", "prompt", "chosen", "rejected") if side in line]
+    names = [name for side in sides for one in line[side] for name in MARK.findall(str(one.get("content")))]
+    shown = [images.read(run, name) for name in names if run.stamp(images.path_of(name))]
+    if not shown:
+        return line
+    folder.mkdir(exist_ok=True)
+    paths = [folder / f"{image.id}.{images.suffix_of(image)}" for image in shown]
+    for path, image in zip(paths, shown, strict=True):
+        path.write_bytes(image.data)
+    parts = {side: [one | {"content": as_parts(one.get("content") or "")} for one in line[side]] for side in sides}
+    return line | parts | {"images": [f"{folder.name}/{path.name}" for path in paths]}

@@ -48,6 +48,7 @@ _FIXED = (
     "teacher.",
     "train.prompts_per_step",
     "train.epochs",
+    "model.image_args",
     "run.seed",
     "run.dir",
 )
@@ -123,11 +124,11 @@ class PlanCopier:
         self._cluster, self._copied = workers.cluster, set[File]()
         for start in range(0, len(parts), _FILES_A_TASK):
             some = parts[start : start + _FILES_A_TASK]
-            await self._copy([part.file for part in some])
+            await self._copy([file for part in some for file in part.files()])
             writer.commit(Generated(parts=some))
 
     async def _copy(self, files: Sequence[File]) -> None:
-        if new := [file for file in files if file not in self._copied]:
+        if new := [file for file in dict.fromkeys(files) if file not in self._copied]:
             await self._cluster.apply("copy", _copy, self._source.folder, self._folder, new)
             self._copied.update(new)
 
@@ -175,7 +176,7 @@ class PlanCopier:
             ledger = pa.Table.from_pylist(entries, tables.LEDGER)
         file, copy = plan.write(self._folder), tables.write(self._folder, tables.new_path("ledger", step), ledger)
         kept = original.model_dump(exclude={"id", "time", "plan", "ledger"})
-        await self._copy([*(part.file for part in original.parts), *original.held_out])
+        await self._copy([*(file for part in original.parts for file in part.files()), *original.held_out])
         return Planned(plan=file, ledger=copy, **kept), plan
 
     def _rejudged(self, plan: Plan) -> list[PlannedRow]:

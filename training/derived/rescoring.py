@@ -192,6 +192,11 @@ def rescore(run: str, out: str, functions: Sequence[str], overrides: Sequence[st
     parts = source.parts + [part for result in source.evaluations.done.values() for part in result.parts]
     if not any(part.rows for part in parts):
         raise InputError(f"{source.folder.url} holds no rollouts")
+    if any(planned.parts for planned in source.plans.values()):
+        raise InputError(
+            f"{source.folder.url} was trained on demonstrations, which have no reward. To score its model's answers: "
+            f"rollbook eval {source.folder.url} reward.functions=FILE:NAME"
+        )
     settings = config.model_dump(mode="json", include=None if pins else {"reward"})
     begun = origin(settings, project.with_recorded(code, source.origin))
     record = Record(**dict(begun), command="rescore", source=redacted(source.folder.url), pins=pins)
@@ -211,6 +216,8 @@ def rescore(run: str, out: str, functions: Sequence[str], overrides: Sequence[st
                 changes.add(found)
         if changes.error and not changes.sums["train", "new scored"] + changes.sums["eval", "new scored"]:
             raise RunError(f"no episode could be scored. One error:\n{changes.error}")
+        for image in {image for part in parts for image in part.images}:
+            target.write(image.path, source.folder.read(image))
         _commit_steps(writer, source, work, changes, selection)
         _commit_evaluations(writer, source, changes)
     return [*changes.lines(), f"Run: {target.url}"]

@@ -86,7 +86,7 @@ class Evaluator:
         # The claim has fenced whoever wrote these.
         self._folder.remove(leftovers)
         result = await self._result(step, model, pool)
-        written, kept = self._files_of(step), [file.path for file in result.committed()]
+        written, kept = self._files_of(step), [f.path for f in result.committed() if not layout.is_shared(f.path)]
         if not evaluations.commit(result, after=claim):
             self._folder.remove(kept)
             return

@@ -30,7 +30,9 @@ class StandaloneEvaluation:
         self, inputs: Inputs, folder: Folder, watched: History | None = None, source: str | None = None
     ) -> None:
         if not inputs.evaluates:
-            raise InputError("there is nothing to evaluate on: set data.eval to a file of prompts")
+            raise InputError(
+                " ".join(inputs.warnings) or "there is nothing to evaluate on: set data.eval to a file of prompts"
+            )
         if watched is None:
             check_new(folder)
         self._inputs, self._watched, self._source = inputs, watched, source

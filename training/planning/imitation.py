@@ -10,6 +10,7 @@ from rollout.data.demonstrations import Demonstrations
 from rollout.imitation import Shown, WrittenDemonstrations, write_demonstrations
 from storage import tables
 from storage.events import Incident, Part
+from storage.folder import File
 from storage.history import History
 from storage.ledger import Verdict
 from storage.writer import Writer
@@ -61,6 +62,7 @@ class Imitation:
         self._rendering = inputs.rendering(writer.folder.signer)
         self._order = lru_cache(1)(partial(self._set.order, self._config.run.seed))
         self._held_out: dict[str, list[Verdict]] | None = None
+        self.held_out_images: list[File] = []
         self._named: set[str] = set()
 
     async def take(self, step: int) -> Imitated:
@@ -92,6 +94,7 @@ class Imitation:
             self._held_out, path = {}, partial(tables.new_path, "plans", self._writer.history.step + 1)
             for name, (source, indexes) in self._inputs.held_out.items():
                 written = await self._write(source, indexes, range(len(indexes)), 0, path, name, "eval")
+                self.held_out_images += [image for one in written for image in one.part.images]
                 self._held_out |= {name: verdicts} if (verdicts := _verdicts(written)) else {}
         return self._held_out or {} if due else {}
 

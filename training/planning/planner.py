@@ -151,7 +151,8 @@ class Planner:
             restored=draft.restored,
             shown=imitated.cursor,
             parts=imitated.parts,
-            held_out=[file for own in held_out.values() for file in own.files],
+            held_out=[file for own in held_out.values() for file in own.files]
+            + (self._imitation.held_out_images if self._imitation and held_out else []),
         )
         return planned, plan
 

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from dataflow.errors import WorkerError
 from rollout.imitation import Rendering, with_tokens
 from rollout.records import derive_seed
-from storage import tables
+from storage import images, tables
 from storage.errors import InputError, RunError
 from storage.events import Generated, Part
 from storage.folder import File, Folder
@@ -49,6 +49,7 @@ class Replay:
         self._selection, self._folder, self._pins = selection, folder, inputs.pins
         self._config, self._seed, self._per_step = config.replay, config.run.seed, config.replayed_per_step
         self._rendering, self._needs_teacher = inputs.rendering, config.train.objective.teacher_weight > 0
+        self._sees_not, self._image_args = inputs.chat.images.why_not, config.model.image_args
         self._needs_logprobs = config.train.objective.loss != "sft"
         self._query = None if config.replay.query is None else Query(config.replay.query, ROWS)
         self._asks_step = bool(self._query and "step" in self._query.columns)
@@ -164,6 +165,11 @@ class Replay:
             raise InputError(
                 f'replay.sources: {source.url} holds text with no logprobs, so it needs train.algorithm="sft"'
             )
+        if any(part.images for part in history.parts):
+            if why_not := self._sees_not:
+                raise InputError(f"replay.sources: {source.url} has images, and {why_not}")
+            if (theirs := history.origin.config["model"]["image_args"]) != self._image_args:
+                raise InputError(f"replay.sources: {source.url} has images for model.image_args={theirs}, so set that")
         if self._needs_teacher and not any(start.teacher for start in (history.record, *history.starts)):
             raise InputError(f"replay.sources: {source.url} had no teacher, so its rows cannot be distilled from")
         found, stored = list[Candidate](), sources_to_learn_from(history, self._query)
@@ -188,9 +194,12 @@ def copy_groups(candidates: Sequence[Candidate], target: Folder, rendering: Rend
     wanted: dict[tuple[str, File], list[str]] = {}
     for candidate in candidates:
         wanted.setdefault((candidate.folder.url, candidate.file), []).append(candidate.group_id)
-    table = pa.concat_tables(
-        tables.read(Folder(url), file).filter(pc.field("group_id").isin(ids)) for (url, file), ids in wanted.items()
-    )
+    read, shown = [], dict[File, None]()
+    for (url, file), ids in wanted.items():
+        read.append(tables.read(source := Folder(url), file).filter(pc.field("group_id").isin(ids)))
+        for name in pc.list_flatten(read[-1]["images"]).unique().to_pylist():
+            shown |= dict.fromkeys(images.write(target, [images.read(source, name)]))
+    table = pa.concat_tables(read)
     table, skipped = with_tokens(table, rendering) if table["token_ids"].null_count else (table, [])
     file = tables.write(target, tables.new_path("trajectories/train", 0), table)
-    return Part(file=file, rows=len(table), replayed=True), skipped
+    return Part(file=file, rows=len(table), replayed=True, images=list(shown)), skipped

@@ -16,7 +16,6 @@ from torch.nn.functional import linear, nll_loss
 
 from rollout.model import attention, flex
 from rollout.model.causal_lm import CausalLM
-from rollout.model.forest import Forest
 from training.trainer.activations import checkpointed
 from training.trainer.heads import Finish, Head, Targets
 from training.trainer.logprobs import Sequence, targets_of
@@ -68,7 +67,7 @@ def _sizes_apart() -> Any:
 
 
 def over_tree(lm: CausalLM, rows: list[Sequence], head: Head, windows: Iterable[int | None]) -> tuple[Tensor, Tensor]:
-    forest = flex.in_whole_blocks(Forest.of([row.inputs for row in rows]))
+    forest = flex.in_whole_blocks(lm.forest([row.inputs for row in rows]))
     finish = head(lm, targets_of(rows, forest.paths))
     with _sizes_apart():  # For attention that is compiled by itself.
         states = attention.forest_states(lm, forest, flex.attention(forest, lm.device, windows))

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from rollout.images import ids as image_ids
 from rollout.model.forest import by_prefix, cut
 from storage import tables
 from storage.events import Execution
@@ -75,14 +76,16 @@ def deal(folder: Folder, plan: Plan, execution: Execution, trees: bool, width: i
 def read_rows(folder: Folder, plan: Plan, numbers: range) -> dict[int, Sequence]:
     places = [(plan.files[row.file], row.row) for row in plan.rows[numbers.start : numbers.stop]]
     is_taught = bool(plan.settings.get("teacher_weight"))
-    names = ["token_ids", "loss_mask", "logprobs", "temperature", *["teacher_logprobs"] * is_taught]
+    names = ["token_ids", "loss_mask", "logprobs", "temperature", *image_ids.COLUMNS, *["teacher_logprobs"] * is_taught]
     rows, columns = {}, (column.to_numpy() for column in tables.take(folder, places, names).columns)
-    for number, ids, mask, logprobs, temperature, *teacher in zip(numbers, *columns, strict=True):
-        sampled = np.flatnonzero(mask)
+    for number, ids, mask, logprobs, temperature, shown, index, *teacher in zip(numbers, *columns, strict=True):
+        sampled, (ids, images) = np.flatnonzero(mask), image_ids.from_columns(folder, ids, shown, index)
         # Fine-tuning maximises the model's own likelihood, whatever temperature the text was sampled at.
         plain = plan.settings["loss"] == "sft" or not temperature > 0
         taught = [np.full(len(sampled), np.nan, np.float32) if own is None else own[sampled] for own in teacher]
-        rows[number] = Sequence(ids, sampled, logprobs[sampled], 1.0 if plain else float(temperature), *taught)
+        rows[number] = Sequence(
+            ids, sampled, logprobs[sampled], 1.0 if plain else float(temperature), next(iter(taught), None), images
+        )
     return rows
 
 

@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from rollout.model import attention
 from rollout.model.causal_lm import CausalLM
-from rollout.model.forest import Forest
+from storage.images import Image
 from training.trainer.heads import Head, Targets
 
 
@@ -23,6 +22,7 @@ class Sequence:
     """NaN if nothing sampled them."""
     temperature: float
     teacher_logprobs: np.ndarray | None = None
+    images: tuple[Image, ...] = ()
 
     @property
     def inputs(self) -> np.ndarray:
@@ -32,7 +32,7 @@ class Sequence:
 
 def over_tree(lm: CausalLM, rows: list[Sequence], head: Head) -> tuple[Tensor, Tensor]:
     """Each distinct token is computed once."""
-    forest = Forest.of([row.inputs for row in rows])
+    forest = lm.forest([row.inputs for row in rows])
     finish = head(lm, targets_of(rows, forest.paths))
     return finish(attention.forest_states(lm, forest, attention.in_blocks(forest, lm.device)))
 
@@ -42,7 +42,7 @@ def over_padded_rows(lm: CausalLM, rows: list[Sequence], head: Head) -> tuple[Te
     width = max(len(row.inputs) for row in rows)
     ids = np.stack([np.pad(row.inputs, (0, width - len(row.inputs))) for row in rows])
     finish = head(lm, targets_of(rows, list(np.arange(ids.size).reshape(ids.shape))))
-    return finish(lm.states(torch.as_tensor(ids, device=lm.device).long()).flatten(0, 1))
+    return finish(lm.row_states(ids).flatten(0, 1))
 
 
 def targets_of(rows: list[Sequence], paths: list[np.ndarray]) -> Targets:

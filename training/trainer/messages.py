@@ -1,7 +1,9 @@
 """What the driver and the ranks tell each other."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
+from rollout.engines.config import Vision
 from storage.folder import File
 
 MICRO_BATCH_TOKENS = {"cpu": 512, "gpu": 8192}
@@ -25,6 +27,8 @@ class PolicySetup:
     compile: bool = True
     cpu_offload: bool = False
     chat_template: str | None = None
+    vision: Vision | None = None
+    image_args: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,9 @@ from dataflow.collector import trim_heap
 from rollout.model import attention, products
 from rollout.model.capabilities import had_trees_in_format_1, try_trees
 from rollout.model.causal_lm import CausalLM
-from rollout.model.loading import compute_dtype, load_hollow, without_towers
+from rollout.model.loading import compute_dtype, load_for, text_model, without_towers
 from rollout.model.names import Names
+from rollout.model.vision import sight_of, tower_parameters
 from training.trainer import compiled, heads, logprobs, lora
 from training.trainer.activations import checkpointed
 from training.trainer.logprobs import Sequence
@@ -41,7 +42,7 @@ class Policy:
         self.folder, self.setup, self.device, self.mesh = folder, setup, device, mesh
         self.shard, self.shards = mesh.get_local_rank(mesh.ndim - 1), mesh.size(mesh.ndim - 1)
         self.dtype = compute_dtype(setup.dtype, device)
-        self.module = module = load_hollow(folder)
+        self.module = module = load_for(folder, None, setup.vision == "trained")
         if frozen:
             module.requires_grad_(False)
         self.names = Names(module, folder)
@@ -61,7 +62,8 @@ class Policy:
         if mesh.size() == 1 and not on_gpu and self.dtype == torch.float32:
             # With nothing to gather, reduce or cast, FSDP would only copy every weight and gradient to and fro.
             options["ignored_params"] = set(module.parameters())
-        layers: Any = max((m for m in module.modules() if isinstance(m, nn.ModuleList)), key=_size, default=[])
+        text = text_model(module.base_model) or module
+        layers: Any = max((m for m in text.modules() if isinstance(m, nn.ModuleList)), key=_size, default=[])
         for layer in layers:
             fully_shard(self._allocated(layer), **options)
             if self.shards > 1:
@@ -74,11 +76,12 @@ class Policy:
         # Whatever uses those two must do so within a call of this, for which FSDP gathers them.
         module.gathered = lambda work: work()
         register_fsdp_forward_method(module, "gathered")
+        sight = partial(sight_of, module, folder, setup.image_args, self.dtype, device)
         with ExitStack() as hooks:
             # What FSDP sets up at a layer's first gather splits the heap's free blocks, so the next cannot use them.
             for layer in layers if self.shards > 1 and not on_gpu else []:
                 hooks.enter_context(layer.register_forward_hook(lambda *_: trim_heap()))
-            self._lm = self._observe(lambda: CausalLM(module, device))
+            self._lm = self._observe(lambda: CausalLM(module, device, sight))
             self.trees = self._observe(lambda: try_trees(self._lm))
         for layer in layers:
             if on_gpu and setup.compile and not self.trees.why_not:
@@ -108,7 +111,7 @@ class Policy:
 
     def logprobs(self, rows: list[Sequence]) -> tuple[Tensor, Tensor]:
         """The logprob and the entropy at each sampled token. Every rank must call this equally often."""
-        return self.module.gathered(partial(self._logprobs, rows))
+        return self.module.gathered(partial(self._with_towers, rows))
 
     def reduce_gradients(self, last: bool) -> None:
         """Say whether the next backward pass is an update's `last`. Until then, only shards exchange gradients."""
@@ -142,6 +145,12 @@ class Policy:
         finally:
             for layer in layers:
                 layer.set_scale("default", 1)
+
+    def _with_towers(self, rows: list[Sequence]) -> tuple[Tensor, Tensor]:
+        """Ranks must reduce the same gradients, so a tower that is trained gets one of 0 where it had no image."""
+        logprobs, entropy = self._logprobs(rows)
+        touched = [parameter.flatten()[0] for parameter in tower_parameters(self.module)]
+        return logprobs + 0 * torch.stack(touched).sum() if touched else logprobs, entropy
 
     def _allocated(self, module: nn.Module) -> Any:
         """`module` with room for its weights. FSDP keeps only this rank's rows, and the rest is never touched."""

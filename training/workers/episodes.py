@@ -17,11 +17,11 @@ from functools import partial
 from typing import Any
 
 from dataflow import link
-from rollout.chat.template import Chat
 from rollout.engines import LISTENER, EngineDeadError, Generator, Listener, Sampler
 from rollout.model.source import starting_folder
 from rollout.player import Batch, Player, WorkerSetup, WrittenBatch
 from rollout.records import CacheKey, Completion, Sampling
+from storage import images
 
 PROGRESS_SECONDS = 1.0
 """How often at most an engine says that it is still sampling a request."""
@@ -43,7 +43,7 @@ class EpisodeWorker(Player):
     def __init__(self, setup: WorkerSetup, role: str, rank: int, **_: Any) -> None:
         super().__init__(setup, role, rank)
         folder = str(starting_folder(setup.model, setup.revision, weights=False))
-        self._load_episodes(Chat.load(folder, setup.chat_template, setup.chat_template_args))
+        self._load_episodes(setup.chat(folder))
         self._engines: dict[str, RemoteEngine] = {}
 
     async def play(self, batch: Batch, address: str) -> WrittenBatch | EngineFailure:
@@ -88,6 +88,7 @@ class RemoteEngine:
         settings = vars(sampling) | {
             "stop_ids": tuple(sampling.stop_ids),
             "cache_key": self._number(sampling.cache_key),
+            "images": tuple(image.data for image in sampling.images),
         }
         while self._forgotten:
             linked.send("forget", self._forgotten.pop())
@@ -184,6 +185,7 @@ async def _serve(engine: Sampler, linked: link.Link) -> None:
             if kind == "generate":
                 token_ids, settings = values
                 settings["stop_ids"], key = frozenset(settings["stop_ids"]), settings.pop("cache_key")
+                settings["images"] = tuple(map(images.held, settings["images"]))
                 sampling = Sampling(**settings, cache_key=keys[key] if key else None)
                 requests[number] = asyncio.create_task(_answer(engine, linked, number, token_ids, sampling))
                 requests[number].add_done_callback(partial(requests.pop, number))

@@ -58,6 +58,8 @@ class Trainer:
             compile=config.train.compile and not config.track.tensors.modules,
             cpu_offload=config.train.cpu_offload,
             chat_template=inputs.chat_template,
+            vision=config.model.vision,
+            image_args=config.model.image_args,
         )
         self._packing: Literal["trees", "rows"] = "trees"
         self._workers = by_machine(cluster.layout.roles[TRAINER])

@@ -344,3 +344,32 @@ def test_a_conversation_from_elsewhere_trains_its_replies_and_their_ends_and_no_
     assert not any(text in trained for text in ("Go.", "4703", "Again."))
     spelt = chat.decode(segments[-1].token_ids)
     assert spelt == segments[-1].prompt + segments[-1].completion + family.end and "4703" in spelt
+
+
+@every_family
+@pytest.mark.parametrize("inline", [False, True])
+def test_a_thinking_models_demonstration_trains_its_last_thought(name, inline):
+    chat, family = chat_of(name), BY_TEMPLATE[name]
+    if not (family.thought and chat.dialect.marks):
+        pytest.skip("it does not think, or its template takes a thought for any text")
+    written = chat.dialect.whole_thought(family.thought + family.answer + "Three.")
+    reply = {"role": "assistant"} | (
+        {"content": written} if inline else {"content": "Three.", "reasoning_content": "Hm."}
+    )
+    (segment,) = transcripts.segments(chat, Demonstration(Prompt("", "", [ASK]), [reply]))
+    assert chat.dialect.reader.read(segment.completion).message() | {"role": ""} == {
+        "role": "",
+        "content": "Three.",
+        "reasoning_content": "Hm.",
+    }
+    assert chat.decode(segment.token_ids).startswith(chat.shown(chat.render([ASK])).rstrip())
+
+
+@every_family
+def test_a_demonstration_may_say_something_beside_a_call_and_nothing_later(name):
+    chat, family = chat_of(name), BY_TEMPLATE[name]
+    call = {"role": "assistant", "content": "Wait.", "tool_calls": [{"function": FUNCTION}]}
+    replies = [call, RESULT, {"role": "assistant", "content": "Three."}, AGAIN, {"role": "assistant", "content": ""}]
+    segments = transcripts.segments(chat, Demonstration(Prompt("", "", [ASK], tools=schemas()), replies))
+    assert chat.decode(segments[-1].token_ids).endswith("Three." + family.end)
+    assert (family.call or FALLBACK).strip() in chat.decode(sampled(*segments))

@@ -23,6 +23,7 @@ LAYOUTS = {
         "conversations": [{"from": "human", "value": ASK["content"]}, {"from": "gpt", "value": "3"}],
     },
     "alpaca": {"system": "Be.", "instruction": "Add", "input": "1 2", "output": "3"},
+    "dolly": {"system_prompt": "Be.", "instruction": "Add", "context": "1 2", "response": "3"},
     "beside a prompt": {"prompt": "ignored", "messages": [SYSTEM, ASK, SAY]},
 }
 
@@ -56,6 +57,24 @@ def test_sharegpts_calls_and_results_become_standard_messages(read):
     assert found.prompt.tools == [{"type": "function", "function": TOOL}]
 
 
+def test_a_turn_that_comes_in_several_messages_is_one(read):
+    call = {"type": "function", "function": CALL}
+    parts = [{"reasoning_content": "Hm."}, {"content": "Wait."}, {"tool_calls": [call]}]
+    found = read([{"messages": [ASK, *({"role": "assistant"} | part for part in parts)]}])[0]
+    assert found.replies == [{"role": "assistant"} | parts[0] | parts[1] | parts[2]]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_each_row_says_for_itself_whether_its_messages_are_whole(read, order):
+    found = read([{"messages": [ASK], "answer": "3"}, {"messages": [ASK, SAY], "answer": "three"}][::order])
+    assert [(found[n].prompt.messages, found[n].replies) for n in (0, 1)] == [([ASK], [SAY])] * 2
+
+
+def test_a_completion_in_json_with_a_role_is_text(read):
+    said = json.dumps({"name": "Ada", "role": "admin"})
+    assert read([{"prompt": "Who?", "completion": said}])[0].replies == [SAY | {"content": said}]
+
+
 def test_alpacas_history_comes_before_its_instruction(read):
     found = read([{"instruction": "Now?", "input": "", "output": "3", "history": [["Then?", "2"]]}])[0]
     assert [message["content"] for message in found.prompt.messages] == ["Then?", "2", "Now?"]
@@ -70,11 +89,8 @@ def test_the_system_prompt_applies_to_all_and_the_prompt_template_to_prompts(rea
 @pytest.mark.parametrize(
     "good, bad, cause",
     [
-        ("messages", {"messages": [ASK]}, "no reply of the assistant's"),
-        ("messages", {"messages": [ASK, SAY | {"weight": 0}]}, "no reply of the assistant's"),
         ("messages", {"messages": "hello"}, "should be a list of messages"),
         ("messages", {"messages": [ASK, SAY], "tools": ["add"]}, "not a list of tools' schemas"),
-        ("text", {"prompt": "Add", "completion": None}, "'completion' is empty or missing"),
         ("sharegpt", {"conversations": [{"from": "narrator", "value": "x"}]}, "a message needs a role"),
         ("alpaca", LAYOUTS["alpaca"] | {"history": ["x"]}, "list of pairs"),
     ],

@@ -78,6 +78,14 @@ def test_verl_dumps_become_a_run(verl):
     assert execute(["show", run.path]) == 0
 
 
+def test_a_dump_is_traced_by_its_rewards_and_its_export_says_that_the_prompts_are_rendered(verl, capsys):
+    run = imported(verl)
+    found = run.trace('"✓" in completion')
+    assert (found.mean_advantage, [one.advantage for one in found.earliest]) == (0.5, [0.5])
+    assert execute(["export", "rows", run.path, "--out", f"{run.path}.jsonl"]) == 0
+    assert "would apply a template again" in capsys.readouterr().out
+
+
 def test_uids_part_groups_that_share_a_prompt(tmp_path):
     (tmp_path / "1.jsonl").write_text(jsonl(line(1, "2+2?", "4", 0.5, uid=uid) for uid in "abab"))
     rows = table(imported(tmp_path / "1.jsonl", "--pass-threshold", "0.5").trajectories())
