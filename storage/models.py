@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import tempfile
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -96,11 +96,14 @@ def _fetch(url: str, weights: bool) -> Path:
 
 
 def _download(name: str, revision: str | None, weights: bool) -> Path:
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub import errors, hf_hub_download, snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
-    config = try_to_load_from_cache(name, "config.json", revision=revision)
-    is_quick = not weights or (isinstance(config, str) and has_weights(Path(config).parent))
+    is_quick = not weights
+    # The commit is that of the config, as for transformers. A mirror's listing may name one that it cannot serve.
+    with disable_progress_bars(), suppress(errors.RemoteEntryNotFoundError):  # An adapter has none.
+        folder = Path(hf_hub_download(name, "config.json", revision=revision)).parent
+        revision, is_quick = folder.name, is_quick or has_weights(folder)
     with disable_progress_bars() if is_quick else nullcontext():
         wanted = _WANTED if weights else _COMPANIONS
         return Path(snapshot_download(name, revision=revision, allow_patterns=wanted, ignore_patterns="*/*"))
