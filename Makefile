@@ -27,7 +27,7 @@ test-notebooks: .venv/.test
 test-vllm: .venv/.test-agents
 	.ci/vllm-environment
 	.ci/vllm-test tests/rollout/engines/test_engines.py tests/rollout/engines/test_vllm.py tests/training/test_on_vllm.py \
-	    tests/test_families.py tests/agents/test_clients.py -k vllm $(ARGS)
+	    tests/test_families.py tests/test_seeing_families.py tests/agents/test_clients.py -k vllm $(ARGS)
 
 test-models: .venv/.test
 	ROLLBOOK_ALL_MODELS=1 $(BIN)/python -m pytest tests/test_families.py tests/training/trainer/test_compiled.py $(ARGS)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     import PIL.Image
 
 MARK = re.compile(r"<image:([0-9a-f]{32})>")
+MARK_LENGTH = len("<image:>") + 32
 MAX_PIXELS, MAX_BYTES = 40_000_000, 32 << 20
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 KEY_DIGITS = 11

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, Literal
 
+from storage import images
 from storage.completeness import missing_commits
 from storage.errors import DamageError, InputError, nearest
 from storage.events import Evaluation, Trained
@@ -18,6 +19,7 @@ from storage.models import model_folder
 if TYPE_CHECKING:
     import dask.dataframe as dd
     import pandas as pd
+    import PIL.Image
     import pyarrow as pa
     import zarr
 
@@ -104,6 +106,12 @@ class Run:
         from storage.views.tokens import conversation
 
         return conversation(self._now(), trajectory_id, colour)
+
+    def image(self, image_id: str) -> PIL.Image.Image:
+        """One that a row's `images` names."""
+        if not (images.MARK.fullmatch(f"<image:{image_id}>") and self._folder.stamp(images.path_of(image_id))):
+            raise InputError(f"{self.path} has no image {image_id!r:.80}")
+        return images.read(self._folder, image_id).open()
 
     def ledger(self, query: str | None = None) -> dd.DataFrame:
         """What became of each training trajectory, and at which step."""

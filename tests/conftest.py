@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 from collections import Counter
 from pathlib import Path
 from unittest import mock
@@ -20,6 +21,8 @@ os.environ |= {
     "OMP_WAIT_POLICY": "PASSIVE",
 }
 TASK = Path(__file__).with_name("task.py")
+BROWSER_FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
+BROWSER_FLAGS += ["--disable-component-update", "--disable-sync"]
 # These start processes that import torch, or train for hundreds of steps.
 LONGEST_FILES = [
     "training/workers/test_faults.py",
@@ -156,3 +159,30 @@ def no_job_outlives_its_test(monkeypatch):
     yield
     for job in jobs:
         job.stop()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (path := shutil.which("chromium")):
+        pytest.skip("chromium is not on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=BROWSER_FLAGS)
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a file. Afterwards, the page must have made no request and logged no error or warning."""
+    page, faults = browser.new_page(offline=True), []
+    page.on("console", lambda message: message.type in ("error", "warning") and faults.append(message.text))
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("request", lambda request: request.is_navigation_request() or faults.append(request.url))
+
+    def visit(path):
+        page.goto(path.as_uri())
+        return page
+
+    yield visit
+    page.close()
+    assert faults == []

@@ -1,5 +1,6 @@
 """A tiny random model of each family that sees, with its real processor and template, and pictures to show it."""
 
+import base64
 import io
 import json
 from pathlib import Path
@@ -90,6 +91,10 @@ def png(seed, width=70, height=50, kind="PNG", **options):
 
 def picture(seed, width=70, height=50):
     return images.checked(png(seed, width, height))
+
+
+def data_url(image):
+    return f"data:image/png;base64,{base64.b64encode(image.data).decode()}"
 
 
 def processor(folder):

@@ -125,15 +125,17 @@ def test_a_step_has_transformers_logprobs_and_gradients(name, vision, ranks, lor
     torch.cat(losses).mean().backward()
 
     # After one update, AdamW's first moment is a tenth of the gradient.
-    shards = [load_file(path) for path in sorted(Path(run.path).glob("checkpoints/*/rank-*"))]
+    shards = [load_file(path) for path in sorted(max(Path(run.path).glob("checkpoints/*")).glob("rank-*"))]
     ours = {key[2:]: 10 * torch.cat([one[key] for one in shards]) for key in shards[0] if key.startswith("m/")}
     ours, theirs = ({k.replace("language_model.", ""): v for k, v in d} for d in (ours.items(), net.named_parameters()))
     is_of_tower = {key: any(word in key for word in ("vis", "modal", "connector")) for key in ours}
     assert any(is_of_tower.values()) == (vision == "trained")
     for half in set(is_of_tower.values()):
-        keys = [key for key in ours if is_of_tower[key] == half]
+        # The head of Gemma's tower is never used.
+        keys = [key for key in ours if is_of_tower[key] == half and (theirs[key].grad is not None or ours[key].any())]
         found, expected = (
-            torch.cat([one.flatten() for one in side]) for side in ([ours[k] for k in keys], [theirs[k].grad for k in keys])
+            torch.cat([one.flatten() for one in side])
+            for side in ([ours[k] for k in keys], [theirs[k].grad for k in keys])
         )
         assert (found - expected).norm() < 2e-4 * expected.norm() > 0
 

@@ -37,6 +37,9 @@ class Dialect:
         marks = reasoning.marks_of(template)
         self.header = _after(ASK["content"], reasoning.before_thought(self.prompt, marks or reasoning.THINK))
         """What stands between a question and its reply."""
+        gap = _after(ASK["content"], self.two_turns).removeprefix(self.header).partition(REPLY["content"])[0]
+        self.gap = "" if gap.strip() else gap
+        """The space that it puts before a past reply, and leaves to the model to write before a new one."""
         self._probe_tools()
         self._probe_thoughts(marks)
         endings = [self._tried([ASK, REPLY], add_generation_prompt=False), self.two_turns]

@@ -73,6 +73,8 @@ class History:
         as_fields = dialect.writes_calls and not self._falls_back
         if message["role"] == "assistant":
             message = self._with_thought_placed(_with_standard_fields(message))
+            if dialect.gap and isinstance(message.get("content"), str):
+                message = message | {"content": message["content"].removeprefix(dialect.gap)}
         if (calls := message.get("tool_calls")) and as_fields:
             yield from self._with_calls(message, results)
             return

@@ -43,10 +43,10 @@ class Pictures:
             own = {name: self._in_parts(cell, folder) for name, cell in row.items() if isinstance(cell, list | str)}
             row = row | own
             for name in (name for name in row if self._is_image_column(name, row[name])):
-                cell = decoded(row[name])
-                row[name] = list(
-                    filter(None, (self._mark(one, folder) for one in (cell if isinstance(cell, list) else [cell])))
-                )
+                if isinstance(cell := decoded(row[name]), list):
+                    row[name] = list(filter(None, (self._mark(one, folder) for one in cell)))
+                else:
+                    row[name] = self._mark(cell, folder)
         except InputError as error:
             raise ValueError(str(error)) from None
         return row
@@ -91,7 +91,7 @@ def placed(messages: list[Message], row: Row, column: str | None) -> list[Messag
     if column and not key_path([column], row):
         raise ValueError(f"data.image_column {column!r} is not there; {listed(row)}")
     cells = (row[name] for name in row if (name == column if column is not None else name.strip().lower() in COLUMNS))
-    marks = [one for cell in cells if isinstance(cell, list) for one in cell if MARK.fullmatch(str(one))]
+    marks = [one for cell in cells for one in (cell if isinstance(cell, list) else [cell]) if MARK.fullmatch(str(one))]
     if not marks:
         return messages
     shown = [message for message in messages if message["role"] != "assistant"]

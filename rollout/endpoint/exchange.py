@@ -1,10 +1,10 @@
 """A request and its answer, in no API's spelling, and the pieces from which each API's module makes them."""
 
 import json
-import re
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial, reduce
 from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import BaseModel, BeforeValidator, Field
@@ -12,7 +12,7 @@ from pydantic import BaseModel, BeforeValidator, Field
 from rollout.images.given import image_of
 from rollout.records import Message, Schema
 from storage.errors import InputError
-from storage.images import MARK, Image
+from storage.images import MARK, MARK_LENGTH, Image
 
 KEEP_IMAGE: ContextVar[Callable[[Image], object]] = ContextVar("keep_image")
 """While a request is parsed, what holds its images for its episode."""
@@ -128,7 +128,12 @@ def text_of(content: Any) -> str:
                 raise ApiError(f"content of the type {kind!r:.80} is not supported: send text or images")
             case _:
                 raise ApiError(f"content should be text, or a list of parts with text, not {part!r:.80}")
-    return re.sub(rf"\n?({MARK.pattern})\n?", r"\1", "\n".join(texts))
+    return reduce(partial(_side_by_side, "\n"), texts) if texts else ""
+
+
+def _side_by_side(gap: str, first: str, second: str) -> str:
+    """An image needs no gap: the template frames it."""
+    return first + gap * (not (MARK.fullmatch(first[-MARK_LENGTH:]) or MARK.match(second))) + second
 
 
 def _mark_of(part: dict[str, Any]) -> str:
@@ -191,7 +196,8 @@ def joined(messages: Iterable[Message]) -> list[Message]:
             whole.append(message)
             continue
         before, gap = whole[-1], "" if message["role"] == "assistant" else "\n\n"
-        whole[-1] = before | message | {"content": gap.join(filter(None, (before["content"], message["content"])))}
+        texts = before["content"], message["content"]
+        whole[-1] = before | message | {"content": _side_by_side(gap * all(texts), *texts)}
         if "tool_calls" in before:
             whole[-1]["tool_calls"] = before["tool_calls"] + message.get("tool_calls", [])
     return whole

@@ -127,7 +127,7 @@ class Call:
             each = [_verl_arguments(sample) for sample in self.samples]
             offered = {f"{name}s": [arguments[name] for arguments in each] for name in _VERL}
         else:
-            offered = _verl_arguments(first) if function.is_verl else first.prompt.row | _own_arguments(first)
+            offered = _verl_arguments(first) if function.is_verl else self._row(first) | _own_arguments(first)
         if function.spec in ("math", "exact"):
             offered["completion"] = _answering(first, last_reply=function.spec == "exact")
         # Where sources are mixed, a column may be missing from this row.
@@ -147,9 +147,20 @@ class Call:
             return [Score(None, error=error)] * count
         return [score_of(spec, value, logged) for value, logged in zip(values, self._logged, strict=True)]
 
+    def _row(self, sample: Sample) -> dict[str, Any]:
+        """With Pillow's images in the columns that the function names. To decode the others would be a waste."""
+        row, images = sample.prompt.row, {str(image): image for image in sample.prompt.images}
+
+        def opened(cell: Any) -> Any:
+            if isinstance(cell, list):
+                return list(map(opened, cell))
+            return images[cell].open() if isinstance(cell, str) and cell in images else cell
+
+        return row | {name: opened(row[name]) for name in self.function.names & row.keys()} if images else row
+
     def _lists(self) -> dict[str, Any]:
         own = [_own_arguments(sample) for sample in self.samples]
-        rows = [sample.prompt.row for sample in self.samples]
+        rows = list(map(self._row, self.samples))
         lists = {name: [each[name] for each in own] for name in _OWN if name in self.function.names}
         lists |= {name: [row.get(name) for row in rows] for name in rows[0]}
         return {name: values for name, values in lists.items() if name not in ("prompt", "completion")} | {

@@ -1,5 +1,6 @@
 import pytest
 
+from training.cli import execute
 from training.derived import reproducing
 from training.job import Job
 
@@ -13,3 +14,13 @@ def reproduce(client, tmp_path_factory):
         return Job(driver.session, driver.run).wait(show=False)
 
     return reproduce
+
+
+@pytest.fixture
+def command(client, capsys):
+    def command(*words, status=0, on_cluster=True):
+        capsys.readouterr()
+        assert execute([*map(str, words), *[f"cluster.address={client.scheduler.address}"] * on_cluster]) == status
+        return "".join(capsys.readouterr())
+
+    return command

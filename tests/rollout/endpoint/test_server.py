@@ -58,7 +58,7 @@ REFUSED = [
     *((path, {}, "Field required") for path in PLAIN),
     (CHAT, {"messages": []}, "at least one message"),
     (CHAT, {"messages": ["Go."]}, "no message"),
-    (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "image_url"),
+    (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "the image is broken"),
     (CHAT, {"messages": [{"role": "user", "content": 3}]}, "should be text"),
     (CHAT, {"messages": [{"role": "assistant", "tool_calls": [{}]}, ASK]}, "a tool call"),
     (CHAT, PLAIN[CHAT] | {"n": 2}, "n cannot"),

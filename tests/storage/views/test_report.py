@@ -10,8 +10,6 @@ from tests.storage.test_tracing import HABIT, planted
 from tests.written import MARKUP, SPELLED, Written, row, tricky
 from training.cli import execute
 
-FLAGS = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-FLAGS += ["--disable-component-update", "--disable-sync"]
 DRAWN = """() => window.Bokeh?.documents[0]?.is_idle"""
 POINT = """([x, y]) => {
     const view = Bokeh.index[document.querySelector("figure").lastChild.dataset.rootId];
@@ -29,33 +27,6 @@ CURVES = """title => {
         return painted ? Array.from(data_source.data.y) : null;
     });
 }"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (path := shutil.which("chromium")):
-        pytest.skip("chromium is not on PATH")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=FLAGS)
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a file. Afterwards, the page must have made no request and logged no error or warning."""
-    page, faults = browser.new_page(offline=True), []
-    page.on("console", lambda message: message.type in ("error", "warning") and faults.append(message.text))
-    page.on("pageerror", lambda error: faults.append(error))
-    page.on("request", lambda request: request.is_navigation_request() or faults.append(request.url))
-
-    def visit(path):
-        page.goto(path.as_uri())
-        return page
-
-    yield visit
-    page.close()
-    assert faults == []
 
 
 @pytest.fixture

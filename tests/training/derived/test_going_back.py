@@ -13,7 +13,6 @@ import storage
 import training
 from storage.plan import Plan
 from tests.runs import TASK, distance, history, table, uncommitted, weights
-from training.cli import execute
 
 CURRICULUM = "train.prompts_per_step=4", "replay.fraction=0.25", "filter.retire_above=0.9", "train.schedule=linear"
 
@@ -27,16 +26,6 @@ def source(train):
     """Checkpoints at steps 3 and 6, and a model at 2, 4 and 6. Its first epoch ends in step 4."""
     saving = "run.steps=6", "checkpoint.every=3", "checkpoint.keep=9", "eval.every=2", f"data.eval={TASK}:held_out"
     return train(*CURRICULUM, f"reward.functions={TASK}:easy_below_six", *saving)
-
-
-@pytest.fixture
-def command(client, capsys):
-    def command(*words, status=0, on_cluster=True):
-        capsys.readouterr()
-        assert execute([*map(str, words), *[f"cluster.address={client.scheduler.address}"] * on_cluster]) == status
-        return "".join(capsys.readouterr())
-
-    return command
 
 
 @pytest.fixture
