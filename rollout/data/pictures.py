@@ -27,7 +27,10 @@ class Pictures:
     """Owns a nameless temporary file of images. In a row, each is replaced by its mark."""
 
     def __init__(self, column: str | None) -> None:
-        """With no `column`, one of the usual ones counts where it holds pictures, and not, say, containers' names."""
+        """With no `column`, one of the usual ones counts where it holds pictures, and not, say, containers' names.
+
+        With "", images are dropped, and their paths are data like any other.
+        """
         self._column, self._places = column, dict[str, tuple[int, int]]()
         self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115 (it lives as long as this object)
         weakref.finalize(self, self._file.close)
@@ -37,18 +40,20 @@ class Pictures:
 
     def take(self, row: Any, folder: str) -> Any:
         """`row` with marks for its images. A relative path starts from `folder`. Raises ValueError."""
-        if not isinstance(row, dict) or self._column == "":
+        if not isinstance(row, dict):
             return row
+        slots: list[Any] = []
         try:
-            own = {name: self._in_parts(cell, folder) for name, cell in row.items() if isinstance(cell, list | str)}
-            row = row | own
-            for name in (name for name in row if self._is_image_column(name, row[name])):
+            row = {name: self._in_parts(cell, folder, slots) for name, cell in row.items()}
+            for name in (names := [name for name in row if self._is_image_column(name, row[name])]):
                 if isinstance(cell := decoded(row[name]), list):
                     row[name] = list(filter(None, (self._mark(one, folder) for one in cell)))
                 else:
                     row[name] = self._mark(cell, folder)
         except InputError as error:
             raise ValueError(str(error)) from None
+        if slots and not any(row[name] for name in names):
+            raise ValueError("a message has a place for an image, and the row has none; see data.image_column")
         return row
 
     def of(self, text: str) -> tuple[Image, ...]:
@@ -64,10 +69,11 @@ class Pictures:
         first = next(iter(cell), None) if isinstance(cell := decoded(cell), list) else cell
         if isinstance(first, dict):
             first = next((first[key] for key in ("bytes", "image", "image_url", "url", "path") if first.get(key)), None)
-        return isinstance(first, bytes) or is_picture(first) or bool(_NAMES_A_PICTURE.match(str(first or "")))
+        is_named = self._column is None and _NAMES_A_PICTURE.match(str(first or ""))
+        return isinstance(first, bytes) or is_picture(first) or bool(is_named)
 
-    def _in_parts(self, cell: Any, folder: str) -> Any:
-        """A list of messages, with text for each image part. One with no picture takes the row's next."""
+    def _in_parts(self, cell: Any, folder: str, slots: list[Any]) -> Any:
+        """A list of messages, with text for each image part. One with no picture joins `slots`, for the row's next."""
         messages = decoded(cell) if isinstance(cell, str) and _HAS_A_PART.search(cell) else cell
         if not isinstance(messages, list):
             return cell
@@ -75,12 +81,18 @@ class Pictures:
         for message in messages:
             parts = decoded(message.get("content")) if isinstance(message, dict) else None
             if isinstance(parts, list) and any(map(is_part, parts)):
+                parts = [one for one in parts if not is_part(one) or self._column != ""]
                 texts = [{"text": self._mark(one, folder) or PLACEHOLDER} if is_part(one) else one for one in parts]
+                slots += [
+                    new for old, new in zip(parts, texts, strict=True) if is_part(old) and new["text"] == PLACEHOLDER
+                ]
                 message = message | {"content": texts}
             found.append(message)
-        return found
+        return found if found != messages else cell
 
     def _mark(self, value: Any, folder: str) -> str | None:
+        if self._column == "":
+            return None
         if (image := image_of(value, lambda name: _fetch(name, folder))) and image.id not in self._places:
             self._places[image.id] = self._file.tell(), self._file.write(image.data)
         return str(image) if image else None

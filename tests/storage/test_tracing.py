@@ -61,7 +61,7 @@ def habit(tmp_path_factory):
 def test_a_planted_habit_is_traced_to_its_step_component_data_and_rollouts(habit, monkeypatch):
     monkeypatch.setattr("storage.rows.PARTITION_FILES", 4)
     found = habit.trace(HABIT)
-    rows = habit.trajectories(HABIT).compute().merge(habit.ledger().compute(), on=["trajectory_id", "step"])
+    rows = habit.trajectories(HABIT).compute().merge(habit.ledger().compute(), on="trajectory_id")
     assert (found.trend, found.onset_step, found.advantaged, found.episodes) == ("rises", 11, True, 15 * 64)
     assert {one.step: one.rate * 64 for one in found.steps if one.rate} == rows.step.value_counts().to_dict()
     assert found.mean_advantage == pytest.approx(rows.advantage.mean())

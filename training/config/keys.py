@@ -41,8 +41,7 @@ class ModelConfig(Section):
     lora_rank: int = Field(0, ge=0, le=512)
     """Train an adapter of this rank on every linear layer, with alpha at twice the rank. 0 trains all weights."""
     vision: Vision | None = None
-    """Whether the vision tower is frozen or trained. By default frozen. With vLLM, set it if only tools or agents bring
-    images."""
+    """Whether the vision tower is frozen, as by default, or trained. vLLM needs it set if only tools bring images."""
     image_args: dict[str, Any] = {}
     """Arguments for the model's image processor, such as do_image_splitting or max_pixels."""
 

@@ -172,7 +172,7 @@ def test_parquet_values_become_json():
 
 @pytest.mark.parametrize(
     ("names", "value", "message"),
-    [(["prompt", "prompt"], "b", "'prompt' is there twice"), (["prompt", "image"], b"\xff", "'image' is not text")],
+    [(["prompt", "prompt"], "b", "'prompt' is there twice"), (["prompt", "sound"], b"\xff", "'sound' is not text")],
 )
 def test_bad_parquet_columns(names, value, message):
     pq.write_table(pa.table([["a"], [value]], names=names), "a.parquet")

@@ -94,7 +94,7 @@ def test_logprobs_match_a_plain_forward_pass(engine, run):
 
 def assert_scores(engine, net, run):
     asked = [Scored(ids, [1, *range(3, len(ids))]) for ids in PROMPTS]
-    for (ids, positions), found in zip(asked, run(engine.score(asked)), strict=True):
+    for (ids, positions, _), found in zip(asked, run(engine.score(asked)), strict=True):
         assert found == pytest.approx([tiny.logprobs(net, ids)[at - 1].item() for at in positions], abs=2e-4)
 
 

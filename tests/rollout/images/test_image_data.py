@@ -73,6 +73,8 @@ def test_every_layout_gives_the_same_prompt(name):
     suffix, row = LAYOUTS[name]
     prompt = load(saved([row], suffix))[0]
     assert (prompt.messages, prompt.images) == (user(f"{ONE}What?"), (ONE,))
+    plain = load(saved([row], suffix), image_column="")[0]
+    assert (plain.messages[0]["content"].removeprefix("<image>"), plain.images) == ("What?", ())
 
 
 def test_a_saved_data_set_and_a_function_give_the_same_pixels():
@@ -96,13 +98,12 @@ def test_images_go_where_the_text_says_and_are_part_of_the_id():
     assert found[0].id == found[2].id != found[1].id
 
 
-def test_another_column_or_none_and_a_column_of_other_things():
+def test_another_column_and_a_column_of_other_things():
     path = saved([{"prompt": "What?", "photo": "two.PNG", "image": "python:3.12-slim"}])
     assert (load(path)[0].images, load(path)[0].row["image"]) == ((), "python:3.12-slim")
     assert load(path, image_column="photo")[0].messages == user(f"{TWO}What?")
     with pytest.raises(InputError, match="'foto' is not there"):
         load(path, image_column="foto")
-    assert not load(saved([{"prompt": "What?", "image": "two.PNG"}]), image_column="").has_images
 
 
 def test_demonstrations_have_images_too():

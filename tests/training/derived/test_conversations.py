@@ -19,7 +19,7 @@ CALLED = [*ASKED, {"role": "assistant", "content": f"<think>Hm.</think>{HERMES}"
 @pytest.fixture
 def exported(tmp_path):
     def segment(episode, messages, reward):
-        texts = {"messages": messages, "task": {"messages": ASKED}, "tools": TOOLS}
+        texts = {"messages": messages, "task": {"messages": ASKED, "is_text": False}, "tools": TOOLS}
         own = {"group_id": "g", "episode_id": episode, "reward": reward}
         return row("a", "b", **own, **{name: json.dumps(value) for name, value in texts.items()})
 
