@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
 from storage import images
@@ -51,7 +52,7 @@ SEEING = {
     "Qwen3.5": _qwen("Qwen3.5", "qwen3_5_nothink", 16),
     "Gemma 3": (
         FAMILIES["Gemma 3"],
-        {},
+        {"vision_config": FAMILIES["Gemma 3"].whole["vision_config"] | {"vision_use_head": False}},
         "gemma3",
         [*_GEMMA.values(), "<start_of_turn>", "<end_of_turn>"],
         ["boi_token_index", "eoi_token_index", "image_token_index"],
@@ -64,7 +65,7 @@ SEEING = {
 def family(name):
     base, changes, _, tokens, keys, *_ = SEEING[name]
     ids = dict(zip(keys, range(262, 400)))
-    text = base.text | {"vocab_size": 262 + len(tokens)}
+    text = base.text | {"vocab_size": 266 + len(tokens)}
     return Family(base.kind, text, base.whole | changes | ids, trees=base.trees, on_vllm=base.on_vllm)
 
 
@@ -73,8 +74,14 @@ def save(name, folder):
     family(name).save(folder)
     tokenizer = tiny.tokenizer(template(chat_template))
     tokenizer.add_special_tokens({"extra_special_tokens": tokens})
+    # Gemma's processor puts blank lines around an image, which then join the text's own.
+    tokenizer.add_tokens(["\n" * count for count in range(1, 5)] * (name == "Gemma 3"))
     tokenizer.save_pretrained(folder)
     if name == "Gemma 3":
+        # As in its real checkpoints.
+        weights = load_file(file := Path(folder, "model.safetensors"))
+        weights = {key.replace("vision_tower.", "vision_tower.vision_model."): one for key, one in weights.items()}
+        save_file({key: one.clone() for key, one in weights.items()}, file, {"format": "pt"})
         own = json.loads((path := Path(folder, "tokenizer_config.json")).read_text())
         path.write_text(json.dumps(own | _GEMMA | {"bos_token": "<|im_start|>", "extra_special_tokens": _GEMMA}))
     Path(folder, "preprocessor_config.json").write_text(json.dumps(pixels))

@@ -17,11 +17,12 @@ from rollout.engines.builtin import BuiltinEngine
 from rollout.engines.config import EngineConfig, EngineSetup
 from rollout.images import ids
 from rollout.records import Sampling
+from storage.errors import InputError
 from tests import seeing
 from tests.runs import joined, uncommitted
 from tests.seeing import SEEING, picture, plain_inputs, plain_logprobs
 
-ONE, TWIN, WIDE = picture(0), picture(1), picture(2, 150, 40)
+ONE, TWIN, WIDE = picture(0, 200, 160), picture(1, 200, 160), picture(2, 150, 40)
 # The second and third have the same tokens. The last has one of its images twice.
 ASKED = [["Only text."], [ONE, "What is it?"], [TWIN, "What is it?"], ["See ", WIDE, " and ", ONE, ONE, "?"]]
 
@@ -55,9 +56,9 @@ def assert_samples(engine, folder, net, tolerance):
             expected = plain_logprobs(net, inputs, completion.token_ids)
             assert (expected - torch.tensor(completion.logprobs)).abs().mean() < tolerance
         expected = plain_logprobs(net, plain_inputs(own, ASKED[1]), odd + second.token_ids)
-        assert (expected - torch.tensor(scores + second.logprobs)).abs().mean() < tolerance
         other = plain_logprobs(net, plain_inputs(own, ASKED[2]), odd + second.token_ids)
-        assert (other - expected).abs().mean() > 2 * tolerance
+        right, wrong = ((one - torch.tensor(scores + second.logprobs)).abs().mean() for one in (expected, other))
+        assert right < min(tolerance, wrong / 2)
 
 
 @pytest.mark.parametrize("name", SEEING)
@@ -80,6 +81,10 @@ def test_vllm_samples_as_transformers_would_after_an_update(name, source, tmp_pa
     weights = load_file(f"{folder}/model.safetensors")
     text = {key: one for key, one in weights.items() if not any(w in key for w in ("vis", "modal", "connector"))}
     save_file(text, tmp_path / "text.safetensors")
+    if name == "Gemma 3":
+        with pytest.raises(InputError, match="image tokens see each other"):
+            VllmEngine(setup)
+        return
     engine = VllmEngine(setup)
     try:
         asyncio.run(engine.update(1, [f"{tmp_path}/text.safetensors"], list(range(40, 60))))
@@ -131,8 +136,7 @@ def test_a_step_has_transformers_logprobs_and_gradients(name, vision, ranks, lor
     is_of_tower = {key: any(word in key for word in ("vis", "modal", "connector")) for key in ours}
     assert any(is_of_tower.values()) == (vision == "trained")
     for half in set(is_of_tower.values()):
-        # The head of Gemma's tower is never used.
-        keys = [key for key in ours if is_of_tower[key] == half and (theirs[key].grad is not None or ours[key].any())]
+        keys = [key for key in ours if is_of_tower[key] == half]
         found, expected = (
             torch.cat([one.flatten() for one in side])
             for side in ([ours[k] for k in keys], [theirs[k].grad for k in keys])

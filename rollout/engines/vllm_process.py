@@ -195,6 +195,10 @@ def _configure(setup: EngineSetup) -> Any:
     if setup.lora_rank and gpu and dtype == torch.float32:
         raise InputError("model.dtype: on a GPU, vLLM runs LoRA only in 16 bits; choose bfloat16")
     text = (whole := AutoConfig.from_pretrained(setup.folder)).get_text_config()
+    if setup.vision and whole.model_type == "gemma3" and not gpu:
+        raise InputError(
+            "on a CPU, vLLM does not let Gemma 3's image tokens see each other: set rollout.engine=builtin"
+        )
     recurrent, scaling = other_layers(text), _query_scaling(text)
     try:
         config = AsyncEngineArgs(
@@ -243,8 +247,14 @@ def _for_images(setup: EngineSetup) -> dict[str, Any]:
         return {"language_model_only": True}
     if setup.vision == "trained" and setup.lora_rank:
         raise InputError('with vLLM, model.vision="trained" needs all weights to be trained: set model.lora_rank=0')
-    # Its own cache of processed images would give their tensors only the first time.
-    return {"mm_processor_kwargs": setup.image_args, "mm_processor_cache_gb": 0, "limit_mm_per_prompt": {"video": 0}}
+    return {
+        "mm_processor_kwargs": setup.image_args,
+        # Its own cache of processed images would give their tensors only the first time.
+        "mm_processor_cache_gb": 0,
+        # On the device it would go by the processor's file alone, and not by its class's defaults.
+        "mm_device_do_normalize": False,
+        "limit_mm_per_prompt": {"video": 0},
+    }
 
 
 def _context(text: Any, longest: int | None) -> int:
