@@ -10,11 +10,17 @@ from benchmarks.measure import Options, Row
 BENCHMARKS = {
     "long": "steps:long",
     "short": "steps:short",
+    "tools": "steps:tools",
+    "images": "steps:images",
     "sft": "fine_tuning:compare",
     "decode": "decode:compare",
     "async": "pipeline:asynchronous",
     "overhead": "pipeline:overhead",
     "driver": "pipeline:driver",
+    "thousand": "devices:driving",
+    "rebalance": "devices:rebalancing",
+    "start": "starting:first_step",
+    "rollouts": "learning:rollouts",
     "endpoint": "endpoint:requests",
     "publishing": "publishing:size",
     "store": "store:scale",
@@ -22,16 +28,16 @@ BENCHMARKS = {
     "loading": "ranks:loading",
     "gpu": "gpu:compare",
 }
-ON_REQUEST = {"rollouts": "learning:rollouts", "distill": "learning:distilling", "chaos": "chaos:full"}
+ON_REQUEST = {"distill": "learning:distilling", "chaos": "chaos:full"}
 
 
 def main() -> None:
     known = BENCHMARKS | ON_REQUEST
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument(
-        "names", nargs="*", metavar="NAME", help=f"of {', '.join(known)}; by default all but the last three"
+        "names", nargs="*", metavar="NAME", help=f"of {', '.join(known)}; by default all but the last two"
     )
-    parser.add_argument("--repeats", type=int, default=3, help="runs, or seeds, of each")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each")
     parser.add_argument("--prompts", help="for long and decode: JSON lines with a question, such as GSM8K's")
     args = parser.parse_args()
     if unknown := set(args.names) - set(known):

@@ -12,10 +12,14 @@ from rollout.records import Completion, Sampling
 from rollout.weights.updates import Update, Written
 from rollout.worker import RolloutWorker
 from storage.folder import File, Folder
+from storage.plan import Plan
 from training.trainer.messages import Result
 
 TRAIN_SECONDS = 1.0
 MEAN_SECONDS = 20.0
+GROWING_STEPS, GROUPS = 40, 30
+LOAD_SECONDS = 1.5
+"""What a growing run's ranks and generators take to load the model, and its ranks to save it."""
 
 
 class LongTailed(RolloutWorker):
@@ -36,6 +40,38 @@ class ByPrompt(LongTailed):
 
     def seconds(self, prompt: Sequence[int], chance: random.Random) -> float:
         return MEAN_SECONDS * random.Random(repr(prompt)).uniform(0.5, 1.5)
+
+
+class Instant(LongTailed):
+    def seconds(self, prompt: Sequence[int], chance: random.Random) -> float:
+        return 0
+
+
+def growing_work(step: int) -> tuple[float, float]:
+    """A step's seconds of one device, to train and to generate. Answers grow fourfold, and fewer then fit in a batch.
+
+    So generating costs 1.5 times training at first, and 4.5 times at the end.
+    """
+    length = 1 + 3 * min(1, step / GROWING_STEPS)
+    return 2 * length, 2 * length * (0.5 + length)
+
+
+class Growing(LongTailed):
+    """Its device takes one group of two at a time."""
+
+    def build_engine(self, setup: EngineSetup) -> Generator:
+        self._free_at = time.monotonic() + LOAD_SECONDS
+        self._version = 0
+        return super().build_engine(setup)
+
+    async def update(self, version: int, folder: Folder, update: Update) -> None:
+        self._version = version
+        await super().update(version, folder, update)
+
+    def seconds(self, prompt: Sequence[int], chance: random.Random) -> float:
+        now, share = time.monotonic(), chance.uniform(0.5, 1.5) / (2 * GROUPS)
+        self._free_at = max(now, self._free_at) + share * growing_work(self._version + 2)[1]
+        return self._free_at - now
 
 
 class _Engine:
@@ -91,3 +127,21 @@ class SleepingRank:
 
     async def seal(self, folder: Folder, path: str) -> list[File]:
         return []
+
+
+class GrowingRank(SleepingRank):
+    def __init__(self, *, ranks: int, **_: Any) -> None:
+        super().__init__()
+        self._ranks = ranks
+
+    def memory(self) -> int:
+        return 0
+
+    def join(self, *_: Any) -> None:
+        time.sleep(LOAD_SECONDS)
+
+    save = restore = join
+
+    def train(self, *arguments: Any) -> Result:
+        time.sleep(growing_work(Plan.read(*arguments[:2]).step)[0] / self._ranks)
+        return Result([True], True, {"trained_tokens": 0}, [])

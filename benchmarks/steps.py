@@ -1,110 +1,106 @@
-"""A whole training step, beside TRL's GRPOTrainer: the same model, dtype, threads, prompts and token limits."""
+"""A whole training step, beside TRL's."""
 
 import json
-import shutil
 import statistics
+import subprocess
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from benchmarks import tasks
+from benchmarks.grpo import Workload, with_rollbook, with_trl
 from benchmarks.measure import MODEL, Options, Row, apart, weighed
 
-GROUP, LR = 8, 1e-6
+SEEING_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def long(options: Options) -> Iterator[Row]:
-    prompts = [[{"role": "user", "content": question}] for question in tasks.word_problems(options.prompts)]
-    yield from _compare("long", options, prompts, groups=2, new_tokens=96, micro_batch=4, steps=2)
+    prompts = _saved(options, (_asking(question) for question in tasks.word_problems(options.prompts)))
+    work = Workload(model=MODEL, prompts=prompts, groups=2, new_tokens=96, turns=1, steps=2, micro_batch=4)
+    yield from _compare("long", options, work)[0]
 
 
 def short(options: Options) -> Iterator[Row]:
     from training.recipes import trips
 
-    prompts = [row["prompt"] for row in trips.training_trips()]
-    yield from _compare("short", options, prompts, groups=8, new_tokens=4, micro_batch=16, steps=3)
+    prompts = _saved(options, ({"prompt": row["prompt"]} for row in trips.training_trips()))
+    work = Workload(model=MODEL, prompts=prompts, groups=8, new_tokens=4, turns=1, steps=3, micro_batch=16)
+    rows, ours = _compare("short", options, work)
+    yield from rows
+    plain = [apart(write_and_read, str(options.scratch / "weights")) for _ in ours]
+    yield Row("publishing weights", "s", [one["publish"] for one in ours], "a safetensors write and read", plain, True)
+    # In a session of its own, as another program would be: Linux shares the cores out by session.
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"], start_new_session=True) as neighbour:
+        try:
+            crowded = [apart(with_rollbook, work, str(options.scratch / "run"))["step"] for _ in ours]
+        finally:
+            neighbour.kill()
+    yield Row("short step beside a busy process", "s", crowded, "alone", [one["step"] for one in ours], inverse=True)
 
 
-def _compare(
-    name: str, options: Options, prompts: list[Any], groups: int, new_tokens: int, micro_batch: int, steps: int
-) -> Iterator[Row]:
-    """The first of `steps` warms up, and is not timed."""
-    path = options.scratch / "prompts.jsonl"
-    path.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
-    ours, theirs, plain = [], [], []
-    for repeat in range(options.repeats):
-        folder = str(options.scratch / f"run{repeat}")
-        ours.append(weighed(with_rollbook, str(path), folder, steps, groups, new_tokens))
-        theirs.append(weighed(with_trl, str(path), folder, steps, groups, new_tokens, micro_batch))
-        if name == "short":
-            plain.append(apart(write_and_read, str(options.scratch / "weights")))
-    yield Row(f"{name} step", "s", [times["step"] for times, _ in ours], "TRL", [seconds for seconds, _ in theirs])
-    yield Row(
-        f"{name} peak memory", "GiB", [peak for _, peak in ours], "TRL", [peak for _, peak in theirs], inverse=True
+def tools(options: Options) -> Iterator[Row]:
+    model, prompts = apart(taught_to_call, str(options.scratch / "caller")), _saved(options, [_asking(tasks.CARDS)])
+    work = Workload(model=model, prompts=prompts, groups=1, new_tokens=48, turns=6, steps=1, micro_batch=1)
+    yield from _compare("tools", options, work)[0]
+
+
+def images(options: Options) -> Iterator[Row]:
+    from storage.models import model_folder
+    from training.recipes import shapes
+
+    shapes.training_pictures()[0]["image"].save(path := options.scratch / "shapes.png")
+    prompts, model = (
+        _saved(options, [_asking("Describe the shapes.") | {"image": str(path)}]),
+        model_folder(SEEING_MODEL),
     )
-    if plain:
-        publishing = [times["publish"] for times, _ in ours]
-        yield Row("publishing weights", "s", publishing, "a safetensors write and read", plain, inverse=True)
+    work = Workload(model=str(model), prompts=prompts, groups=1, new_tokens=32, turns=1, steps=1, micro_batch=4)
+    yield from _compare("images", options, work)[0]
 
 
-def with_rollbook(prompts: str, folder: str, steps: int, groups: int, new_tokens: int) -> dict[str, float]:
+def taught_to_call(folder: str) -> str:
+    """A model that calls the tool in every turn, in Qwen2.5's template, whose calls TRL can read."""
     import training
 
+    trl = find_spec("trl")
+    assert trl and trl.origin
+    data = {"chat_template": str(Path(trl.origin).with_name("chat_templates") / "qwen2_5.jinja")}
     config = {
-        "run": {"dir": folder, "steps": steps},
+        "run": {"dir": folder},
         "model": {"name": MODEL},
-        "data": {"train": prompts, "shuffle": False},
-        "reward": {"functions": f"{tasks.__file__}:varied"},
-        "rollout": {"group_size": GROUP, "max_new_tokens": new_tokens},
-        "train": {"prompts_per_step": groups, "lr": LR},
+        "data": data | {"demonstrations": f"{tasks.__file__}:card_readings", "holdout": 0},
+        "rollout": {"tools": [f"{tasks.__file__}:read_card"]},
+        "train": {"prompts_per_step": 1, "lr": 2e-4, "schedule": "linear"},
     }
-    metrics = training.start(config).wait().metrics()[1:]
-    assert metrics.applied.all()
-    shutil.rmtree(folder)
-    return {"step": metrics.seconds.mean(), "publish": metrics.publish_seconds.iloc[-1]}
+    return training.start(config).wait().model_path()
 
 
-def with_trl(prompts: str, folder: str, steps: int, groups: int, new_tokens: int, micro_batch: int) -> float:
-    from datasets import Dataset
-    from transformers import AutoTokenizer, TrainerCallback
-    from trl import GRPOConfig, GRPOTrainer
+def _asking(question: str) -> dict[str, Any]:
+    return {"prompt": [{"role": "user", "content": question}]}
 
-    ends = []
 
-    class Clock(TrainerCallback):
-        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-            ends.append(time.perf_counter())
+def _saved(options: Options, rows: Iterable[dict[str, Any]]) -> str:
+    (path := options.scratch / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
 
-    # Rendered here, since TRL would close an assistant's turn that the prompt has begun.
-    tokenizer, texts = AutoTokenizer.from_pretrained(MODEL), []
-    for messages in (json.loads(line)["prompt"] for line in Path(prompts).read_text().splitlines()):
-        begun = messages[-1]["role"] == "assistant"
-        options = {"tokenize": False, "add_generation_prompt": not begun, "continue_final_message": begun}
-        texts.append(tokenizer.apply_chat_template(messages, **options))
-    config = GRPOConfig(
-        output_dir=f"{folder}-trl",
-        use_cpu=True,
-        bf16=False,
-        model_init_kwargs={"dtype": "float32"},
-        gradient_checkpointing=False,
-        beta=0,
-        learning_rate=LR,
-        max_steps=steps,
-        num_generations=GROUP,
-        max_completion_length=new_tokens,
-        per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=groups * GROUP // micro_batch,
-        shuffle_dataset=False,
-        save_strategy="no",
-        report_to="none",
-    )
 
-    def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
-        return [tasks.varied(ids) for ids in completion_ids]
-
-    GRPOTrainer(MODEL, reward, config, Dataset.from_dict({"prompt": texts}), callbacks=[Clock()]).train()
-    return (ends[-1] - ends[0]) / (steps - 1)
+def _compare(name: str, options: Options, work: Workload) -> tuple[list[Row], list[dict[str, float]]]:
+    """The rows, and all that our runs measured. The two take turns, because a shared host's speed drifts."""
+    ours, theirs, folder = [], [], str(options.scratch / "run")
+    for _ in range(options.repeats):
+        for side, (found, peak) in (
+            (ours, weighed(with_rollbook, work, folder)),
+            (theirs, weighed(with_trl, work, folder, {})),
+        ):
+            side.append(found | {"peak memory": peak})
+    units = {"step": "s", "peak memory": "GiB"} | ({"turns": ""} if work["turns"] > 1 else {})
+    rows = [
+        Row(f"{name} {key}", unit, [one[key] for one in ours], "TRL", [one[key] for one in theirs], key != "step")
+        for key, unit in units.items()
+    ]
+    return rows, ours
 
 
 def write_and_read(path: str) -> float:

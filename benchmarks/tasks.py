@@ -43,3 +43,31 @@ async def quick(prompt: Any, env: Any, start: Any) -> Any:
     trajectory = start(prompt.messages)
     trajectory.reward = zlib.crc32((await trajectory.generate()).encode()) / 2**32
     return trajectory
+
+
+CARDS = "Read cards of your choice from the catalogue, one at a time."
+
+
+def read_card(number: int) -> str:
+    """Read one card of the library's catalogue.
+
+    Args:
+        number: The card's number.
+    """
+    chance = random.Random(number)
+    return (
+        f"Card {number}: a book of {chance.randint(90, 900)} pages, printed in {chance.randint(1850, 2020)} and kept on "
+        f"shelf {chance.randint(1, 99)} of the reading room. It has been lent {chance.randint(0, 50)} times, and its "
+        "binding was repaired last spring. A second copy lies in the basement, and can be ordered at the desk."
+    )
+
+
+def card_readings() -> list[dict[str, Any]]:
+    chance, rows = random.Random(0), []
+    for _ in range(14):
+        messages: list[dict[str, Any]] = [{"role": "user", "content": CARDS}]
+        for number in chance.sample(range(100, 1000), 4):
+            call = {"type": "function", "function": {"name": "read_card", "arguments": {"number": number}}}
+            messages += [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": read_card(number)}]
+        rows.append({"messages": messages[:-1]})
+    return rows

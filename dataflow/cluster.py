@@ -1,6 +1,7 @@
 """A Dask cluster, our own or a borrowed one: who is in it, and who has gone silent."""
 
 import asyncio
+import itertools
 import json
 import logging
 import os
@@ -22,7 +23,7 @@ import dask
 from distributed import Client, LocalCluster, Security
 from distributed.comm import Comm, connect
 
-from dataflow import host
+from dataflow import host, relay
 from dataflow.collector import collecting_rarely
 from dataflow.errors import ClusterError, SchedulerLostError, WorkerError, WorkerLostError
 from dataflow.placement import ROLES, Spec, Worker, claim_gpus
@@ -70,6 +71,8 @@ class Cluster:
         self._scheduler_lost = False
         # Released a few together, or at the next poll: one by one, each release would hold up the call that follows it.
         self._answered: list[Any] = []
+        self._relays = relay.Relays(lambda worker, name, work: self.task(worker, name, 0, name, host.apply, work))
+        self._calls = itertools.count()
         self._stack.callback(self.run(self._watch()).cancel)
 
     @classmethod
@@ -152,10 +155,7 @@ class Cluster:
                     self._answered.append(future)
                     if len(self._answered) >= RELEASED_TOGETHER:
                         self._answered.clear()
-                result, failure = pickle.loads(report) if (report := answer.result()) else (None, None)
-                if failure is None:
-                    return result
-                raise WorkerError(role, rank, str(worker), *failure)
+                return _reported(answer.result(), worker, role, rank)
             # Dask itself fails a task only when its worker or the scheduler has gone, which the watcher soon sees.
             await asyncio.wait([fate], timeout=self.heartbeat_timeout + 1)
             if not fate.done():
@@ -163,6 +163,19 @@ class Cluster:
         if self._scheduler_lost:
             raise SchedulerLostError(fate.result())
         raise WorkerLostError(role, rank, str(worker), fate.result())
+
+    async def call_among_many(
+        self, worker: Worker, role: str, rank: int, name: str, key: str, path: str, payload: bytes
+    ) -> Any:
+        """As a task of `host.call`, for one that other workers get at the same moment, and end at about the same."""
+        if len(self._fates) < relay.FEWEST_WORKERS or (fate := self._fate(worker.address)).done():
+            return await self.task(worker, role, rank, name, host.call, key, path, payload)
+        call = host.Call(next(self._calls), key, path, payload)
+        relayed: asyncio.Future[Any] = self._relays.send(worker, name, call)
+        await asyncio.wait([relayed, fate], return_when=asyncio.FIRST_COMPLETED)
+        if relayed.done() and call.number in relayed.result():
+            return _reported(relayed.result()[call.number], worker, role, rank)
+        return await self.task(worker, role, rank, name, host.call_once, call)
 
     def _hold(self, address: str) -> None:
         """A borrowed worker is held from its first task until it is lost or this client closes."""
@@ -257,6 +270,13 @@ class Cluster:
             return None
         finally:
             asking.cancel()
+
+
+def _reported(report: bytes | None, worker: Worker, role: str, rank: int) -> Any:
+    result, failure = pickle.loads(report) if report else (None, None)
+    if failure is None:
+        return result
+    raise WorkerError(role, rank, str(worker), *failure)
 
 
 def start_scheduler(ip: str, dashboard: str | None, **settings: Any) -> LocalCluster:

@@ -119,14 +119,16 @@ class WorkerGroup:
 
         return [share(value) for value in args], {name: share(value) for name, value in kwargs.items()}
 
-    async def _call(self, path: str, args: Sequence[Any], kwargs: dict[str, Any], rank: int) -> Any:
+    async def _call(self, path: str, args: Sequence[Any], kwargs: dict[str, Any], on_all: bool, rank: int) -> Any:
         # Callers wake in the order in which they began to wait, so calls made before the copies exist keep theirs.
         await self._built.wait()
         owner, _, name = path.rpartition(".")
         key, known = self._keys[rank], self._async_methods[rank]
         known[""] = self.ready.result()[rank]
-        task = partial(self._cluster.task, self.workers[rank], self._role, rank, TASK_NAMES.get(name, name))
-        call = partial(task, host.call, key, path, cloudpickle.dumps(self._shares(rank, args, kwargs)))
+        where = self.workers[rank], self._role, rank, TASK_NAMES.get(name, name)
+        task = partial(self._cluster.task, *where)
+        send = partial(self._cluster.call_among_many, *where) if on_all else partial(task, host.call)
+        call = partial(send, key, path, cloudpickle.dumps(self._shares(rank, args, kwargs)))
         if name not in known.get(owner, ()):
             async with self._turns[rank]:
                 if owner not in known:
@@ -150,7 +152,7 @@ class Remote:
         return Remote(self._group, self._rank, f"{self._path}.{name}".lstrip("."))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Future[Any]:
-        work = partial(self._group._call, self._path, args, kwargs)
+        work = partial(self._group._call, self._path, args, kwargs, self._rank is None)
         if self._rank is None:
             return self._group._on_all(work)
 

@@ -10,8 +10,9 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 from dask.system import CPU_COUNT
@@ -23,9 +24,21 @@ from dataflow.collector import Freezer, trim_heap
 from dataflow.environment import thread_limit
 
 LEASE_SECONDS = 0.5
+HANDLER = "rollbook_call"
+"""The operation by which one worker passes a call on to another."""
+ANSWERS_KEPT = 16
 freezer = Freezer()
 _members: dict[str, "Member"] = {}
 _building = threading.Lock()
+
+
+class Call(NamedTuple):
+    """One that may arrive twice: from another worker, and then from the driver. Later calls have higher numbers."""
+
+    number: int
+    key: str
+    path: str
+    payload: bytes
 
 
 class Member:
@@ -44,6 +57,8 @@ class Member:
         self._turn = threading.Lock()
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
+        self._answers: dict[int, Future[bytes | None]] = {}
+        self._forgotten, self._answering = -1, threading.Lock()
         _members[key] = self
         threading.Thread(target=self._serve, name=key, daemon=True).start()
 
@@ -61,6 +76,25 @@ class Member:
             result = method(*args, **kwargs)
         # `module.eval()` returns the module, which must not travel.
         return None if result is getattr(method, "__self__", None) else result
+
+    def once(self, call: Call) -> Future[bytes | None]:
+        """Begin `call`, unless it has been."""
+        with self._answering:
+            if call.number in self._answers:
+                return self._answers[call.number]
+            assert call.number > self._forgotten, "the call has been answered, and its answer forgotten"
+            answer = self._answers[call.number] = Future()
+            for old in [number for number in sorted(self._answers)[:-ANSWERS_KEPT] if self._answers[number].done()]:
+                self._forgotten = max(self._forgotten, old)
+                del self._answers[old]
+        # So that no caller can cancel it.
+        answer.set_running_or_notify_cancel()
+
+        def work() -> None:
+            answer.set_result(_as_report(lambda: self.call(call.path, *pickle.loads(call.payload))))
+
+        threading.Thread(target=work, daemon=True).start()
+        return answer
 
     def close(self) -> None:
         with suppress(RuntimeError):
@@ -104,6 +138,7 @@ def _borrow(worker: Worker) -> None:
     manager = worker.memory_manager
     _found.setdefault(worker.address, (manager.memory_pause_fraction, os.environ.get(devices.VARIABLE)))
     manager.memory_pause_fraction = False
+    worker.handlers[HANDLER] = _answer
 
 
 def _tidy(worker: Worker) -> None:
@@ -111,6 +146,7 @@ def _tidy(worker: Worker) -> None:
     trim_heap()
     if worker.address in _found and not any(member.worker is worker for member in list(_members.values())):
         worker.memory_manager.memory_pause_fraction, visible = _found.pop(worker.address)
+        worker.handlers.pop(HANDLER, None)
         os.environ.pop(devices.VARIABLE, None)
         os.environ.update({} if visible is None else {devices.VARIABLE: visible})
 
@@ -176,6 +212,23 @@ def call(key: str, path: str, payload: bytes) -> bytes | None:
     return _report(lambda: _members[key].call(path, *pickle.loads(payload)))
 
 
+def call_once(call: Call) -> bytes | None:
+    secede()
+    return _begin(call).result()
+
+
+async def _answer(call: bytes) -> bytes | None:
+    return await asyncio.wrap_future(_begin(pickle.loads(call)))
+
+
+def _begin(call: Call) -> Future[bytes | None]:
+    try:
+        return _members[call.key].once(call)
+    except (KeyError, AssertionError) as error:
+        (failed := Future[bytes | None]()).set_result(_failure(error))
+        return failed
+
+
 def close(key: str) -> bytes | None:
     return _report(lambda: member.close() if (member := _members.get(key)) else None)
 
@@ -186,11 +239,19 @@ def apply(payload: bytes) -> bytes | None:
 
 
 def _report(work: Callable[[], Any]) -> bytes | None:
-    """Results and errors travel as bytes: Dask cannot serialise bf16 tensors, nor every exception."""
     # The task only waits, so it must not hold one of the worker's few threads.
     secede()
+    return _as_report(work)
+
+
+def _as_report(work: Callable[[], Any]) -> bytes | None:
+    """Results and errors travel as bytes: Dask cannot serialise bf16 tensors, nor every exception."""
     try:
         return None if (result := work()) is None else cloudpickle.dumps((result, None))
     except BaseException as error:
-        kinds = tuple(kind.__name__ for kind in type(error).__mro__)
-        return pickle.dumps((None, (str(error) or kinds[0], traceback.format_exc(), kinds)))
+        return _failure(error)
+
+
+def _failure(error: BaseException) -> bytes:
+    kinds = tuple(kind.__name__ for kind in type(error).__mro__)
+    return pickle.dumps((None, (str(error) or kinds[0], traceback.format_exc(), kinds)))

@@ -91,6 +91,8 @@ class Needs:
     """Whether generating and training must run at the same time. None means wherever they have their own devices."""
     gpus_per_teacher: int | None = None
     """If not as many as for a generator."""
+    movable: bool = False
+    """Whether a worker that is started for one main role may later take the other."""
 
     def count(self, role: str) -> int | None:
         return self.counts.get(role, 0)
@@ -203,6 +205,8 @@ def local_specs(needs: Needs, gpus: Sequence[str]) -> list[Spec]:
         shared = int(counts[GENERATOR] == counts[TRAINER] == 1 and not needs.overlap)
     workers: dict[tuple[str, ...], int] = {MAIN_ROLES: shared}
     workers |= {(role,): counts[role] - shared for role in (TRAINER, GENERATOR)}
+    if needs.movable and needs.gpus_per_engine == 1:
+        workers = {MAIN_ROLES: sum(workers.values())}
     workers |= {(role,): counts[role] for role in _side_roles()}
     specs, free = [], iter(gpus)
     for roles, count in workers.items():

@@ -26,6 +26,9 @@ _ENVIRONMENT["PYTHONUNBUFFERED"] = "1"
 # step. With its caches of small blocks on, glibc cannot merge what aligned allocations leave, and the heap grows.
 _MALLOC = ("arena_max=1", "mmap_max=0", f"trim_threshold={1 << 40}", "hugetlb=1", "tcache_count=0", "mxfast=0")
 ON_A_CPU = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{setting}" for setting in _MALLOC)}
+# By default an OpenMP thread spins for milliseconds at each barrier. If another program has taken its partner's core,
+# it then keeps the only one on which that partner could finish.
+ON_A_CPU["GOMP_SPINCOUNT"] = "300"
 
 
 class Processes:

@@ -90,6 +90,8 @@ class Draw:
     position: int
     epoch: int
     prompt: Prompt
+    size: int | None = None
+    """How many episodes to play, if not as many as the batch says."""
 
 
 @dataclass(frozen=True)
@@ -164,7 +166,10 @@ class Player:
         first = batch.draws[0]
         seed_globals(derive_seed(self._setup.seed, batch.split, batch.version, first.prompt.dataset, first.position))
         episodes = [
-            [asyncio.create_task(self._play(batch, draw, sample, engine)) for sample in range(batch.group_size)]
+            [
+                asyncio.create_task(self._play(batch, draw, sample, engine))
+                for sample in range(draw.size or batch.group_size)
+            ]
             for draw in batch.draws
         ]
         playing = [asyncio.gather(*group) for group in episodes]

@@ -16,9 +16,14 @@ TABLES = ("trajectories/train", *STEP_TABLES, *EVALUATION_TABLES)
 SAVED = ("checkpoints", "models")
 STEP_ARRAYS = ("logprobs", "entropy", "loss_weight", "offsets", "trajectory_id")
 
+LONG_RUN = 50
+"""A step's Zarr group is 17 files and folders, and clusters limit those. So a run of this many steps zips each."""
+
 _OF_A_TABLE = re.compile(r"[a-z/]+/[0-9]+-[0-9]+/([0-9]{6,})-[0-9a-f]{16}(_[0-9a-f]{16})?\.(?:parquet|json)")
 _SAVED = re.compile(r"[a-z]+/step-([0-9]{6,})-[0-9a-f]{8}(_[0-9a-f]{16})?")
-_OF_A_STEP = re.compile(rf"tensors/steps/([0-9]+)/(?:zarr\.json|(?:{'|'.join(STEP_ARRAYS)})/(?:zarr\.json|c\.[0-9]+))")
+_OF_A_STEP = re.compile(
+    rf"tensors/steps/([0-9]+)(?:\.zip|/zarr\.json|/(?:{'|'.join(STEP_ARRAYS)})/(?:zarr\.json|c\.[0-9]+))"
+)
 
 
 class Named(NamedTuple):
@@ -38,6 +43,10 @@ def named(folder: Folder, record: Record, place: str) -> Iterator[Named]:
             signer = signatures.signer_of(path, record.run_id)
             if signer or not (record.signed or found[2]):
                 yield Named(path, int(found[1]), signer)
+
+
+def tensors_are_zipped(steps: int, run_format: int | None) -> bool:
+    return steps >= LONG_RUN and run_format != 1
 
 
 def tensors_step(path: str) -> int | None:

@@ -1,8 +1,11 @@
 """The Zarr group of a run: `steps/N/…`, which the log commits, and `dumps/…`."""
 
 import asyncio
+import io
 import json
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from functools import lru_cache
+from zipfile import ZipFile, ZipInfo
 
 import numpy as np
 import zarr
@@ -25,10 +28,16 @@ def create_groups(folder: Folder) -> None:
             folder.write(path, _GROUP)
 
 
-def write_step(folder: Folder, step: int, arrays: Mapping[str, np.ndarray]) -> list[File]:
+def write_step(folder: Folder, step: int, arrays: Mapping[str, np.ndarray], zipped: bool = False) -> list[File]:
     """Write one step's flat arrays. A fenced driver's trainer may take the same step, so no file is ever replaced."""
     encoded = {f"{name}/{key}": data for name, array in arrays.items() for key, data in _encode(array)}
-    return folder.fill({f"tensors/steps/{step}/{key}": data for key, data in (encoded | {"zarr.json": _GROUP}).items()})
+    encoded["zarr.json"] = _GROUP
+    if not zipped:
+        return folder.fill({f"tensors/steps/{step}/{key}": data for key, data in encoded.items()})
+    with ZipFile(file := io.BytesIO(), "w") as archive:
+        for key, data in encoded.items():
+            archive.writestr(ZipInfo(key), data)
+    return folder.fill({f"tensors/steps/{step}.zip": file.getvalue()})
 
 
 def _encode(array: np.ndarray) -> Iterator[tuple[str, bytes]]:
@@ -67,19 +76,35 @@ class _Committed(WrapperStore):
         self._folder, self._files = folder, files
 
     async def get(self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None) -> Buffer | None:
+        if not key.startswith("steps/") or f"tensors/{key}" in GROUPS:
+            return await self._store.get(key, prototype, byte_range)
         if key in self._files:
-            buffer = prototype.buffer.from_bytes(await asyncio.to_thread(self._folder.read, self._files[key]))
-            return await MemoryStore({key: buffer}).get(key, prototype, byte_range)
-        if key.startswith("steps/") and f"tensors/{key}" not in GROUPS:
+            data: bytes | None = await asyncio.to_thread(self._folder.read, self._files[key])
+        else:
+            data = (await self._zipped_beside(key)).get(key)
+        if data is None:
             return None
-        return await self._store.get(key, prototype, byte_range)
+        return await MemoryStore({key: prototype.buffer.from_bytes(data)}).get(key, prototype, byte_range)
 
     async def list_dir(self, prefix: str) -> AsyncIterator[str]:
         prefix = prefix.rstrip("/")
         if prefix.partition("/")[0] == "steps":
-            below = (key[len(prefix) + 1 :] for key in self._files if key.startswith(f"{prefix}/"))
-            for name in dict.fromkeys(key.partition("/")[0] for key in below):
+            keys = [*self._files, *await self._zipped_beside(prefix)]
+            below = (key[len(prefix) + 1 :] for key in keys if key.startswith(f"{prefix}/"))
+            for name in dict.fromkeys(key.partition("/")[0].removesuffix(".zip") for key in below):
                 yield name
         else:
             async for name in self._store.list_dir(prefix):
                 yield name
+
+    async def _zipped_beside(self, key: str) -> dict[str, bytes]:
+        """Every key of the same step, if that is zipped."""
+        file = self._files.get("/".join(key.split("/")[:2]) + ".zip")
+        return await asyncio.to_thread(_unzipped, self._folder, file) if file else {}
+
+
+@lru_cache(2)
+def _unzipped(folder: Folder, file: File) -> dict[str, bytes]:
+    step = file.path.removeprefix("tensors/").removesuffix(".zip")
+    with ZipFile(io.BytesIO(folder.read(file))) as archive:
+        return {f"{step}/{name}": archive.read(name) for name in archive.namelist()}

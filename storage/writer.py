@@ -152,7 +152,8 @@ class Writer:
 
     def _commit_plan(self, planned: events.Planned) -> None:
         """A step's tensors have fixed names, and the trainer would take any that are there already for this plan's."""
-        found = [path for path in self.folder.walk(f"tensors/steps/{planned.step}") if layout.tensors_step(path)]
+        place = f"tensors/steps/{planned.step}"
+        found = [*filter(layout.tensors_step, self.folder.walk(place)), *filter(self.folder.stamp, [f"{place}.zip"])]
         are_own, aside = planned.step in self.history.plans, new_place_aside()
         for path in [] if are_own else found:
             self._check_not_fenced(look=True)

@@ -13,6 +13,7 @@ from storage.events import Record
 from storage.folder import Folder
 from storage.history import History
 from storage.writer import Writer, check_target, new_directory
+from training import rebalancing
 from training.checkpoints import Checkpointer
 from training.config.keys import Config
 from training.evaluation.evaluator import Evaluator, pending
@@ -94,7 +95,7 @@ class Driver:
             return
         opening = open_run_cluster(
             self.inputs.config.cluster,
-            self.inputs.config.needs(self._samples, self._evaluates),
+            rebalancing.as_last_split(self.inputs.config, session.history).needs(self._samples, self._evaluates),
             client=self._client,
             folder=session.folder,
             owner=session.folder.url,
@@ -176,6 +177,13 @@ class Driver:
         teacher = Teacher(pools[TEACHER][0], generators) if generators and pools[TEACHER] else None
         await self._plans.start(inputs, writer, Workers(cluster, trainer, generators, teacher), tasks)
         evaluating = pools[EVALUATOR] or pools[GENERATOR]
+        weight_sync = WeightSync(inputs, cluster, trainer, generators, tasks) if generators else None
+        checkpointer, rebalancer = Checkpointer(inputs, trainer, writer, tasks), None
+        if inputs.config.cluster.rebalance and weight_sync:
+            if why := rebalancing.why_not(inputs.config, cluster):
+                progress.note(f"cluster.rebalance moves nothing here, because {why}.")
+            else:
+                rebalancer = rebalancing.Rebalancer(inputs.config, cluster, trainer, weight_sync, checkpointer, tasks)
         return Loop(
             steps=inputs.config.run.steps,
             asynchronous=bool(inputs.config.rollout.max_staleness),
@@ -183,8 +191,9 @@ class Driver:
             plans=self._plans,
             trainer=trainer,
             pools=pools,
-            weight_sync=WeightSync(inputs, cluster, trainer, generators, tasks) if generators else None,
-            checkpointer=Checkpointer(inputs, trainer, writer, tasks),
+            weight_sync=weight_sync,
+            checkpointer=checkpointer,
+            rebalancer=rebalancer,
             evaluator=Evaluator(inputs, writer.history, evaluating, progress) if self._evaluates else None,
             progress=progress,
             tasks=tasks,

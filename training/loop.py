@@ -22,6 +22,7 @@ from training.evaluation.evaluator import Evaluator, pending
 from training.metrics import held_out_metrics, step_metrics
 from training.monitoring.progress import SAMPLE_ROWS, Progress, StepDone
 from training.planning.planner import PlanSource
+from training.rebalancing import Rebalancer
 from training.workers.memory import RowsTooLongError
 from training.workers.roles import RolePools
 from training.workers.trainer import Trainer
@@ -42,6 +43,7 @@ class Loop:
     """None if nothing is sampled for training."""
     checkpointer: Checkpointer
     evaluator: Evaluator | None
+    rebalancer: Rebalancer | None
     progress: Progress
     tasks: asyncio.TaskGroup
     _evaluations: set[asyncio.Task[None]] = field(default_factory=set, init=False)
@@ -55,6 +57,8 @@ class Loop:
         self.progress.lap()
         for step in range(first, self.steps + 1):
             await self._sync(step - 1, changed, evaluate)
+            if self.rebalancer:
+                await self.rebalancer.between_steps(step - 1)
             recorder.set_step(step)
             changed = await self._plan_and_train(step)
             with self.progress.phase("save"):
@@ -128,9 +132,10 @@ class Loop:
         idle_seconds = self.weight_sync.generators.idle_seconds() if self.weight_sync else None
         metrics = step_metrics(plan.metrics, measured, changed, idle_seconds) + held_out_metrics(plan, result.held_out)
         files = [*result.files, tables.write_metrics(self.writer.folder, "metrics", step, metrics)]
-        self.writer.commit(
-            Trained(step=step, applied=result.applied, execution=execution, metrics=metrics, files=files)
-        )
+        outcome = Trained(step=step, applied=result.applied, execution=execution, metrics=metrics, files=files)
+        self.writer.commit(outcome)
+        if self.rebalancer:
+            self.rebalancer.observe(outcome)
 
         self.progress.step = step
         sample = plan.rows[:: max(1, len(plan.rows) // SAMPLE_ROWS)][:SAMPLE_ROWS]

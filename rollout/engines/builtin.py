@@ -125,6 +125,9 @@ class BuiltinEngine:
         if pack and trees and not self._weights.pack():
             return False
         self._decoder: Decoder = (TreeDecoder if trees else PaddedDecoder)(lm)
+        if pack and trees:
+            self._weights.fuse(lambda: torch.tensor(self._probe(list(range(2, 8)))))
+            self._decoder.clear()
         return True
 
     @torch.inference_mode()

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from rollout.engines import NewWeights, WeightsError
+from rollout.engines import NewWeights, WeightsError, fused
 from rollout.model import onednn
 from rollout.model.loading import text_model
 from rollout.model.names import Names, Part, homes
@@ -36,6 +36,9 @@ class Packed:
         self._matrix = torch.empty(0)
         joined = torch.cat(weights) if len(weights) > 1 else weights[0]
         self._matrix = onednn.packed(joined.float())
+
+    def matrix(self) -> Tensor:
+        return self._matrix
 
     def forward(self, index: int, bias: Tensor | None, x: Tensor) -> Tensor:
         """The output of one of the layers. The first computes them all."""
@@ -63,6 +66,17 @@ class Weights:
             return bool((logits().logits - before).norm() < 1e-3 * before.norm())
         except (AttributeError, IndexError, RuntimeError):
             return False
+
+    def fuse(self, logits: Callable[[], Tensor]) -> None:
+        """Have the packed layers that allow it computed in fewer operations, if the `logits` then stay the same."""
+        before, layers = logits(), list(filter(fused.suits, self._model.modules()))
+        for layer in layers:
+            layer.forward = fused.FusedLayer(layer, lambda: bool(self._hooks))
+        with suppress(KeyError, TypeError, RuntimeError):  # Another release of transformers may call them otherwise.
+            if (logits() - before).norm() < 1e-5 * before.norm():
+                return
+        for layer in layers:
+            del layer.forward
 
     def load(self, weights: NewWeights) -> None:
         if isinstance(weights, Mapping):
@@ -126,6 +140,7 @@ def _pack(model: Any) -> Iterator[Packed]:
             for index, layer in enumerate(layers):
                 del layer.weight
                 layer.forward = partial(packed.forward, index, layer.bias)  # type: ignore[method-assign]
+                layer.matrix = packed.matrix  # type: ignore[assignment]
             yield packed
 
 

@@ -20,6 +20,6 @@ def packed(weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._reorder_linear_weight(weight, 32)
 
 
-def linear(inputs: Tensor, weight: Tensor) -> Tensor:
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`inputs @ weight.T`, outside autograd. `weight` may be packed."""
-    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, None, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")

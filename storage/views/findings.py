@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from storage.split import work_of
 from storage.views.collapse import collapse
 from storage.views.overview import Overview, Series, clip, mean, score_label
 
@@ -26,7 +27,7 @@ def findings(run: Overview) -> list[Finding]:
     """They describe the run as it is now, so a fault that it has outgrown is not among them."""
     # Equal rewards, endless answers and low entropy are what a collapse looks like, and their usual advice is no help.
     state = list(collapsed(run)) or [*_signal(run), *_answers(run), *_entropy(run)]
-    found = [*_driver(run), *state, *_gap(run), *_overfitting(run), *_idleness(run)]
+    found = [*_driver(run), *state, *_gap(run), *_overfitting(run), *_idleness(run), *_split(run)]
     return sorted(found, key=lambda finding: not finding.warning)
 
 
@@ -162,3 +163,23 @@ def _idleness(run: Overview) -> Iterator[Finding]:
     elif generators > 0.5:
         text = f"They have nothing to do {generators:.0%} of the time."
         yield Finding("The generators are idle", f"{text} Move devices from rollout.workers to train.workers.")
+
+
+def _split(run: Overview) -> Iterator[Finding]:
+    ahead, outcomes = run.setting("rollout", "max_staleness"), run.history.outcomes
+    if not ahead or run.step < 5 + ahead or run.setting("cluster", "rebalance"):
+        return
+    steps = range(run.step - ahead - _window(run) + 1, run.step - ahead + 1)
+    work, last = work_of(outcomes[step] for step in steps if step in outcomes), outcomes[run.step].execution
+    if not (work and last and (generators := int(run.metrics["generators"].get(run.step, 0)))):
+        return
+    # The work is a generator's, which may span several devices.
+    width = run.setting("rollout", "tensor_parallel") or 1
+    work, devices = work._replace(generating=work.generating * width), last.ranks + generators * width
+    ranks = work.best_ranks(devices, range(devices - width, 0, -width))
+    if (gain := work.seconds(last.ranks, devices - last.ranks) / work.seconds(ranks, devices - ranks)) > 1.1:
+        text = (
+            f"With train.workers={ranks} and rollout.workers={(devices - ranks) // width}, steps should be up to "
+            f"{gain:.1f} times as fast.{' cluster.rebalance=true moves the devices for you.' * (width == 1)}"
+        )
+        yield Finding("Another split would be faster", text, warning=False)

@@ -62,6 +62,8 @@ class RolloutConfig(AgentConfig, EngineConfig):
     """Workers with no GPU that play and score the episodes. By default those that were started with --role episodes."""
     group_size: int = Field(8, ge=1)
     """Episodes for each prompt."""
+    max_group_size: int | None = Field(None, ge=3)
+    """Vary a group's size from 2 to this, by how its prompt last fared. The mean stays rollout.group_size."""
     max_new_tokens: int = Field(256, ge=1)
     """The most tokens in one reply."""
     temperature: float = Field(1.0, gt=0)
@@ -286,6 +288,8 @@ class ClusterConfig(Section):
     """Seconds after which a worker that is alive, but has not finished a step or sampled a token, is taken to hang."""
     max_restarts: int = Field(10, ge=0)
     """How many failures the run outlives. With 0 it stops at the first."""
+    rebalance: bool = False
+    """Move devices between generating and training, by measured idle time. The two worker counts are then a start."""
 
 
 class Config(Section):
@@ -324,6 +328,10 @@ class Config(Section):
                 "teacher.name does nothing without train.algorithm=distill or train.teacher_weight. To go on without "
                 "a teacher, set teacher.name=null"
             )
+        if self.rollout.max_group_size and not 2 < self.rollout.group_size < self.rollout.max_group_size:
+            raise ValueError("rollout.group_size is the mean size, so it must be over 2 and under max_group_size")
+        if self.rollout.max_group_size and (weight or self.train.objective.advantage == "one"):
+            raise ValueError("rollout.max_group_size is for comparing rewards within a group, with no teacher or sft")
         temperatures = (self.rollout.temperature, self.eval.temperature or 1)
         if self.rollout.engine == "vllm" and not all(0.01 <= temperature <= 2 for temperature in temperatures):
             raise ValueError("with vLLM, rollout.temperature and eval.temperature must be from 0.01 to 2")
@@ -348,7 +356,7 @@ class Config(Section):
                 teacher = self.teacher
                 is_apart = overlap or teacher.tensor_parallel not in (None, rollout.tensor_parallel)
                 counts[TEACHER] = teacher.workers or 1 if is_apart else teacher.workers
-            return Needs(counts, rollout.tensor_parallel, overlap, self.teacher.tensor_parallel)
+            return Needs(counts, rollout.tensor_parallel, overlap, self.teacher.tensor_parallel, self.cluster.rebalance)
         if EVALUATOR in counts and not counts[EVALUATOR]:
             # Offline, an engine is wanted only to evaluate, and it may take turns with the trainer.
             counts |= {GENERATOR: 1, EVALUATOR: 0}

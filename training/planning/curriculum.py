@@ -1,7 +1,8 @@
 """Which prompts are worth drawing. It knows only groups that have a fate, so a resumed run decides the same."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from rollout.records import derive_seed
@@ -10,6 +11,7 @@ from storage.folder import Folder
 from storage.groups import Group
 from storage.history import History, read_record
 from training.config.keys import Config
+from training.planning import budget
 
 
 class Attempt(NamedTuple):
@@ -27,7 +29,11 @@ class Curriculum:
         """`size` is the number of prompts in an epoch, and `history` is that of a run to resume."""
         self._config, self._size = config.filter, size
         self._seed, self._group_size = config.run.seed, config.rollout.group_size
-        self._needed = self._config.retire_above is not None or self._config.favour_mixed
+        self._most = config.rollout.max_group_size
+        self._needed = self._config.retire_above is not None or self._config.favour_mixed or bool(self._most)
+        self._tallies: Counter[budget.Tally] = Counter()
+        self._sizes: Mapping[budget.Tally, float] | None = None
+        """None when the tallies have changed."""
         self._newest: dict[str, Attempt] = {}
         self._retired: dict[str, None] = {}
         self._changes: dict[str, bool] = {}
@@ -59,6 +65,15 @@ class Curriculum:
             present = set(prompt_ids)
             self._newest = {key: seen for key, seen in self._newest.items() if key in present}
             self._restore([key for key in self._retired if key not in present])
+        self._tallies = Counter(seen[:2] for seen in self._newest.values())
+
+    def group_size(self, prompt_id: str, position: int) -> int:
+        """It depends only on earlier groups, so it says nothing about this one's rewards."""
+        if not self._most or prompt_id not in self._newest:
+            return self._group_size
+        self._sizes = self._sizes or budget.sizes(self._tallies, self._group_size, self._most)
+        chance = derive_seed(self._seed, "size", position) / 2**63
+        return min(self._most, int(self._sizes[self._newest[prompt_id][:2]] + chance))
 
     def skips(self, prompt_id: str, position: int) -> bool:
         if prompt_id in self._retired:
@@ -71,7 +86,11 @@ class Curriculum:
         """Learn from a step's groups. Returns the prompts retired, and those restored, since the last plan."""
         for group in groups if self._needed else ():
             if outcomes := [row.passed for row in group.episodes() if row.reward is not None]:
-                self._newest[group.prompt_id] = Attempt(outcomes.count(True), len(outcomes), group.position)
+                if before := self._newest.get(group.prompt_id):
+                    self._tallies[before[:2]] -= 1
+                self._newest[group.prompt_id] = seen = Attempt(outcomes.count(True), len(outcomes), group.position)
+                self._tallies[seen[:2]] += 1
+                self._sizes = None
         if self._config.retire_above is not None and cursor // self._size > self._cursor // self._size:
             retry = list(self._retired)[: math.ceil(self._config.retry_fraction * len(self._retired))]
             self._retire(self._cursor // self._size * self._size)

@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter, deque
 from collections.abc import Awaitable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from dataflow.admission import Admission
@@ -222,7 +222,7 @@ class Feed:
                     if not self._is_playable(prompts, index):
                         skipped += 1
                         continue
-                yield draw, skipped
+                yield replace(draw, size=self._curriculum.group_size(draw.prompt.id, draw.position)), skipped
                 skipped = passed_over = 0
             epoch, start = epoch + 1, 0
 
@@ -264,6 +264,7 @@ def _failed(batch: Batch, error: str) -> WrittenBatch:
     """`batch` as if each of its episodes had ended with `error`."""
     table, positions = tables.TRAJECTORIES.empty_table(), [draw.position for draw in batch.draws]
     file = tables.write(batch.folder, tables.new_path("trajectories/train", batch.version), table)
-    lost = [Missing(draw.position, draw.prompt.id, draw.prompt.dataset, error) for draw in batch.draws]
-    part = Part(file=file, rows=0, positions=positions, missing=lost * batch.group_size)
+    each = (draw for draw in batch.draws for _ in range(draw.size or batch.group_size))
+    lost = [Missing(draw.position, draw.prompt.id, draw.prompt.dataset, error) for draw in each]
+    part = Part(file=file, rows=0, positions=positions, missing=lost)
     return WrittenBatch(part, summarise(part, table, batch.prefix))

@@ -1,6 +1,8 @@
 """What becomes of a finished group, and the advantage of each of its episodes."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import pyarrow as pa
 
@@ -12,6 +14,7 @@ from storage.query import Query
 from training.algorithms.advantages import has_signal, load_advantage
 from training.config.keys import Config
 from training.metrics import summary
+from training.planning import budget
 
 SUMMARY = pa.schema(
     {"prompt_id": pa.string(), "dataset": pa.string()}
@@ -25,7 +28,16 @@ SUMMARY = pa.schema(
 class Selection:
     """Gives each group its verdict. It owns the advantage function and the filter, and has no other state."""
 
-    def __init__(self, advantage: str, code: Code, group_filter: str | None, teacher_weight: float = 0) -> None:
+    def __init__(
+        self,
+        advantage: str,
+        code: Code,
+        group_filter: str | None,
+        teacher_weight: float = 0,
+        weight: Callable[[int], float] = lambda _: 1.0,
+    ) -> None:
+        """`weight` scales the advantages of a group, by its size."""
+        self._weight = weight
         self._advantage, self._name = load_advantage(advantage, code), advantage
         self._filter = None if group_filter is None else Query(group_filter, SUMMARY)
         self._fine_tunes = advantage == "one"
@@ -34,7 +46,9 @@ class Selection:
     @classmethod
     def of(cls, config: Config, code: Code) -> "Selection":
         objective = config.train.objective
-        return cls(objective.advantage, code, config.filter.groups, objective.teacher_weight)
+        return cls(
+            objective.advantage, code, config.filter.groups, objective.teacher_weight, partial(budget.weight, config)
+        )
 
     def judge(self, group: Group, oldest: int = 0) -> Verdict:
         """The verdict on a fresh group, of which no token may be older than the version `oldest`."""
@@ -83,4 +97,5 @@ class Selection:
             raise RunError(f"train.advantage failed on {list(rewards.values())}:\n{user_traceback(error)}") from None
         if len(values) != len(rewards) or not all(map(math.isfinite, values)):
             raise RunError(f"{self._name} must give a finite number for each of {list(rewards.values())}, not {values}")
-        return dict(zip(rewards, values, strict=True))
+        weight = self._weight(len(group.episodes()) + len(group.missing))
+        return {episode: weight * value for episode, value in zip(rewards, values, strict=True)}

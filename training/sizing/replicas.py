@@ -25,8 +25,13 @@ def choose_replicas(
         return replicas
     if not device_bytes or ranks <= per_machine or ranks % per_machine:
         return 1
+    return ranks // per_machine if holds(config, folder, context, per_machine, device_bytes) else 1
+
+
+def holds(config: Config, folder: str | Path, context: int, shards: int, device_bytes: int) -> bool:
+    """Whether so many GPUs hold one copy of the trainer."""
     from training.sizing.shape import shape_of
     from training.sizing.trainer import rank_memory
 
-    memory = rank_memory(config, shape_of(folder), config.longest_row(context), per_machine, device_bytes)
-    return ranks // per_machine if memory.peak <= usable(device_bytes) else 1
+    memory = rank_memory(config, shape_of(folder), config.longest_row(context), shards, device_bytes)
+    return memory.peak <= usable(device_bytes)

@@ -117,7 +117,9 @@ class Rank:
     def restore(self, folder: Folder, checkpoint: Saved) -> None:
         self._optimiser.load(folder, checkpoint)
 
-    def train(self, folder: Folder, file: File, execution: Execution, track: TensorsConfig) -> Result | None:
+    def train(
+        self, folder: Folder, file: File, execution: Execution, track: TensorsConfig, zipped: bool = False
+    ) -> Result | None:
         step, plan = self._begin(folder, file, execution)
         watched = track.modules if track.enabled and plan.step in track.steps else []
         with self._dumps(folder, track, plan.step):
@@ -131,7 +133,7 @@ class Rank:
         if everyone is None:
             return None
         metrics, arrays = step.summarise([observed for observed, _ in everyone])
-        files = tensors.write_step(folder, plan.step, arrays)
+        files = tensors.write_step(folder, plan.step, arrays, zipped)
         totals = {name: sum(own[name] for _, own in everyone) for name in held_out}
         return Result(applied, all(map(math.isfinite, step.norms)), metrics, files, totals)
 

@@ -38,6 +38,8 @@ class _Generator:
     exclusive: asyncio.Lock = field(default_factory=asyncio.Lock)
     current: bool = True
     """Whether it holds the pool's weights. One that came when they could no longer be had waits for the next."""
+    draining: bool = False
+    """Whether it is to get no more work."""
     address: str = ""
     """Where episode workers reach its engine."""
 
@@ -93,6 +95,32 @@ class GeneratorPool:
     def live(self) -> int:
         """How many there are now."""
         return len(self._generators)
+
+    @property
+    def workers(self) -> list[Worker]:
+        return [generator.worker for generator in self._generators]
+
+    def take(self, workers: Sequence[Worker], tasks: asyncio.TaskGroup) -> None:
+        """Grow by `workers`, which load the model in the background."""
+        self.size += len(workers)
+        for worker in workers:
+            tasks.create_task(self._take_in(worker, expected=True))
+
+    def drain(self, workers: Sequence[Worker]) -> None:
+        for generator in self._generators:
+            generator.draining |= generator.worker in workers
+
+    def is_drained(self, workers: Sequence[Worker]) -> bool:
+        return not any(generator.load for generator in self._generators if generator.worker in workers)
+
+    async def give_up(self, workers: Sequence[Worker]) -> None:
+        """Shrink by `workers`, which are drained."""
+        self._count_idle_time()
+        leaving = [generator for generator in self._generators if generator.worker in workers]
+        self._generators = [generator for generator in self._generators if generator not in leaving]
+        self.size -= len(workers)
+        await asyncio.gather(*(self._cluster.close(generator.group) for generator in leaving))
+        self._cluster.assigned[self._role].difference_update(workers)
 
     async def start(self) -> None:
         """Load the starting model on each worker that was laid out, unless that is done."""
@@ -266,7 +294,7 @@ class GeneratorPool:
                     await self.send_again()
             await asyncio.sleep(POLL_SECONDS)
             waited = 0.0 if self._joining or self._generators else waited + POLL_SECONDS
-        return min(current, key=lambda generator: generator.load)
+        return min(current, key=lambda generator: (generator.draining, generator.load))
 
     def _take_in(self, worker: Worker, expected: bool = False) -> Coroutine[Any, Any, None]:
         """It counts as joining from now, before its task has begun."""

@@ -8,7 +8,7 @@ from dataflow.placement import Worker
 from rollout.model.source import starting_folder
 from storage.events import Execution
 from training.inputs import Inputs
-from training.sizing.replicas import choose_replicas
+from training.sizing.replicas import choose_replicas, holds
 
 
 class Replicas:
@@ -18,6 +18,8 @@ class Replicas:
         self._inputs, given = inputs, inputs.config.train.replicas
         self.wanted: int | None = None
         """None until `choose` is told how much memory the ranks have."""
+        self.have_moved = False
+        """Whether whole replicas have come or gone, so that even a lone one keeps its size."""
         if not given and last and last.ranks == len(workers):
             # Another layout would round differently when it rolls forward.
             self.wanted = last.replicas
@@ -33,6 +35,14 @@ class Replicas:
         per_machine = counts.pop() if len(counts) == 1 else len(workers)
         folder, context = starting_folder(inputs.pins.model, inputs.pins.revision), inputs.chat.context_length
         self.wanted = choose_replicas(inputs.config, folder, context, len(workers), per_machine, memory)
+
+    def fewest_ranks(self, ranks: int, memory: int) -> int:
+        """Of GPUs with `memory`, if the present `ranks` are enough. A CPU's memory is its machine's."""
+        inputs = self._inputs
+        folder, context = starting_folder(inputs.pins.model, inputs.pins.revision), inputs.chat.context_length
+        return next(
+            (n for n in range(1, ranks) if not memory or holds(inputs.config, folder, context, n, memory)), ranks
+        )
 
     def among(self, ranks: int) -> int:
         """How many there are to be, when the trainer may have lost some of its ranks."""

@@ -12,6 +12,7 @@ from dataflow.placement import TRAINER, Worker, trainer_order
 from storage.events import Execution, Planned, Saved
 from storage.folder import File, Folder, unique
 from storage.history import History
+from storage.layout import tensors_are_zipped
 from storage.plan import Plan
 from training.algorithms.presets import Objective
 from training.inputs import Inputs
@@ -67,11 +68,14 @@ class Trainer:
         self._replicas = Replicas(inputs, self._workers, last)
         self._untried = row_to_try(inputs, self._micro_batch_tokens(0), on_gpu=bool(self._workers[0].gpus))
         self._asleep = False
+        self._fewest: int | None = None
         self._memory = MemoryLimits()
         self._past_memory = MemoryLimits()
         """For steps that are rolled forward, whose rounding a ceiling would change. Lowered only if they do not fit."""
         self._doing: Literal["loading", "other"] | _Taking = "other"
         self._has_loaded = False
+        self.load_seconds = 0.0
+        """How long the ranks last took to load the starting model."""
         self._group: WorkerGroup | None = None
         self._past: _Past | None = None
         self._current = False
@@ -103,6 +107,31 @@ class Trainer:
         self._workers = by_machine(self._cluster.layout.roles[TRAINER][: execution.ranks])
         self._wanted, self._replicas.wanted = execution.ranks, execution.replicas
 
+    @property
+    def workers(self) -> list[Worker]:
+        return list(self._workers)
+
+    @property
+    def ranks_that_move_together(self) -> int:
+        """Replicas are all of one size."""
+        replicas = self._replicas.among(len(self._workers))
+        return len(self._workers) // replicas if replicas > 1 or self._replicas.have_moved else 1
+
+    async def fewest_ranks(self) -> int:
+        """That have the memory to train the longest row."""
+        if self._fewest is None:
+            memory = await self.with_recovery(lambda group: self._cluster.call(group, group.memory()))
+            self._fewest = self._replicas.fewest_ranks(len(self._workers), min(memory))
+        return self._fewest
+
+    async def move_to(self, workers: Sequence[Worker]) -> None:
+        """Go on with other workers, from the newest checkpoint."""
+        await self.go_back()
+        if (unit := self.ranks_that_move_together) > 1 or self._replicas.wanted != 1:
+            self._replicas.wanted, self._replicas.have_moved = max(1, len(workers) // unit), True
+        self._workers, self._wanted = by_machine(workers), len(workers)
+        self._cluster.assigned[TRAINER] = set(workers)
+
     async def train(
         self, planned: Planned, longest_prompt: int, required: Execution | None
     ) -> tuple[Result, Execution]:
@@ -122,7 +151,8 @@ class Trainer:
             )
             execution = self._possible(required or own, self._memory)
             self._doing = _Taking(planned, execution, self._memory)
-            call = group.train(self._cluster.folder, planned.plan, execution, self._config.track.tensors)
+            is_long = tensors_are_zipped(self._config.run.steps, self._past and self._past.history.record.format)
+            call = group.train(self._cluster.folder, planned.plan, execution, self._config.track.tensors, is_long)
             result = (await self._cluster.call(group, call))[0]
             self._memory.fitted()
             return result, execution
@@ -293,7 +323,7 @@ class Trainer:
             await asyncio.sleep(0.1)
 
     async def _form(self) -> WorkerGroup:
-        cluster, workers = self._cluster, self._workers
+        cluster, workers, started = self._cluster, self._workers, time.monotonic()
         self._current, self._asleep, self._doing = False, False, "loading"
         self._group = group = cluster.start_group(
             workers,
@@ -315,6 +345,7 @@ class Trainer:
         if replicas > 1 and not self._has_loaded:
             cluster.progress.note(f"The trainer has {replicas} replicas, of {len(workers) // replicas} rank(s) each.")
         self._has_loaded, self._doing, self._packing = True, "other", "rows" if plain else "trees"
+        self.load_seconds = time.monotonic() - started
         if plain and not self._past:
             cluster.progress.note(f"This model is trained on plain rows, not prefix trees: {plain}.")
         return group

@@ -87,7 +87,7 @@ class WeightSync:
     def metrics(self) -> dict[str, float]:
         """Numbers for the step whose outcome is about to be committed."""
         written, self._bytes = self._bytes, 0
-        return {"published_bytes": written}
+        return {"published_bytes": written, "generators": self.generators.live}
 
     async def _sync(self, version: int, changed: bool) -> None:
         held = self._loaded if not changed and self.generators.all_hold(self._loaded) else None
