@@ -39,7 +39,7 @@ def with_rollbook(work: Workload, folder: str) -> dict[str, float]:
         "train": {"prompts_per_step": work["groups"], "lr": LR},
     }
     run = training.start(config).wait()
-    metrics = run.metrics()[work["steps"] > 1 :]
+    metrics = run.metrics().tail(max(1, work["steps"] - 1))
     assert metrics.applied.all()
     results = run.trajectories().completion.compute(scheduler="sync").str.count("<tool_response>")
     shutil.rmtree(folder)
@@ -51,7 +51,7 @@ def with_trl(work: Workload, folder: str, settings: dict[str, Any]) -> dict[str,
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    times, turns, has_tools = [], [], work["turns"] > 1
+    times, turns, has_tools = [], list[int](), work["turns"] > 1
 
     class Clock(TrainerCallback):
         def on_train_begin(self, *args: Any, **kwargs: Any) -> None:

@@ -18,7 +18,7 @@ from training.trainer.messages import Result
 TRAIN_SECONDS = 1.0
 MEAN_SECONDS = 20.0
 GROWING_STEPS, GROUPS = 40, 30
-LOAD_SECONDS = 1.5
+LOAD_SECONDS = 0.3
 """What a growing run's ranks and generators take to load the model, and its ranks to save it."""
 
 

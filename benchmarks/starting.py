@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from benchmarks import tasks
 from benchmarks.measure import Options, Row, apart
@@ -30,7 +31,7 @@ def _seconds(source: Path, model: str, folder: Path) -> float:
     command = [sys.executable, "-m", "training.run", f"model.name={model}", f"run.dir={folder}", "run.steps=1"]
     command += [f"data.train={tasks.__file__}:numbered", f"reward.functions={tasks.__file__}:varied"]
     variables, started = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONUNBUFFERED": "1"}, time.perf_counter()
-    piped = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    piped: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen([*command, "rollout.max_new_tokens=4"], cwd=source, env=variables, **piped) as process:
         (seconds,) = (time.perf_counter() - started for line in process.stdout or () if line.startswith(b"step 1/1"))
     return seconds

@@ -88,7 +88,7 @@ def _saved(options: Options, rows: Iterable[dict[str, Any]]) -> str:
 
 def _compare(name: str, options: Options, work: Workload) -> tuple[list[Row], list[dict[str, float]]]:
     """The rows, and all that our runs measured. The two take turns, because a shared host's speed drifts."""
-    ours, theirs, folder = [], [], str(options.scratch / "run")
+    ours, theirs, folder = list[dict[str, float]](), list[dict[str, float]](), str(options.scratch / "run")
     for _ in range(options.repeats):
         for side, (found, peak) in (
             (ours, weighed(with_rollbook, work, folder)),

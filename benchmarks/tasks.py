@@ -55,11 +55,8 @@ def read_card(number: int) -> str:
         number: The card's number.
     """
     chance = random.Random(number)
-    return (
-        f"Card {number}: a book of {chance.randint(90, 900)} pages, printed in {chance.randint(1850, 2020)} and kept on "
-        f"shelf {chance.randint(1, 99)} of the reading room. It has been lent {chance.randint(0, 50)} times, and its "
-        "binding was repaired last spring. A second copy lies in the basement, and can be ordered at the desk."
-    )
+    pages, year, shelf = chance.randint(90, 900), chance.randint(1850, 2020), chance.randint(1, 99)
+    return f"A book of {pages} pages, printed in {year} and kept on shelf {shelf} of the reading room."
 
 
 def card_readings() -> list[dict[str, Any]]:

@@ -1,4 +1,6 @@
+import os
 import signal
+import time
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ from distributed.utils import color_of, palette
 
 from dataflow import host
 from dataflow.cluster import Cluster
-from dataflow.errors import WorkerError
+from dataflow.errors import WorkerError, WorkerLostError
 from dataflow.group import Each, Split, WorkerGroup
 from dataflow.placement import Spec
 from tests.dataflow.members import Counter
@@ -86,3 +88,38 @@ def test_a_runs_tasks_have_colours_of_their_own_in_the_dashboard(train, client):
     main = sorted(shades[name] for name in ("generate_text", "train", "publish_weights"))
     others = [shades[name] for name in ("scoring", "update", "save", "persist", "evaluate")]
     assert len({*main, *others}) == 8 and min(main[1] - main[0], main[2] - main[1]) >= 5
+
+
+@pytest.fixture
+def relaying(monkeypatch):
+    monkeypatch.setattr("dataflow.relay.FEWEST_WORKERS", 2)
+    monkeypatch.setattr("dataflow.relay.PATIENCE_SECONDS", 0.3)
+
+
+def test_a_wide_call_is_one_task_and_a_straggler_is_called_once(relaying, client, cluster):
+    group = WorkerGroup(cluster, cluster.workers().result(), "counter", Counter, Each(range(4)))
+    group.ready.result()
+    with get_task_stream(client) as stream:
+        assert group.add(Each("abcd")).result() == [[one] for one in "abcd"]
+        until(lambda: client.get_task_stream(count=1)[-1]["key"].startswith("add"))
+    assert [key_split(task["key"]) for task in stream.data if task["key"].startswith("add")] == ["add"]
+    group.add(1, seconds=Each([0, 0, 1.5, 0])), group[2].add("own")
+    assert group.add(2).result() == [["a", 1, 2], ["b", 1, 2], ["c", 1, "own", 2], ["d", 1, 2]]
+    with pytest.raises(WorkerError, match=r"(?s)counter rank 3 on worker-3.*in fail_on.*KeyError"):
+        group.fail_on(3).result()
+    group.close().result()
+
+
+@pytest.mark.clusters
+@pytest.mark.parametrize("victim, how", [(0, signal.SIGKILL), (0, signal.SIGSTOP), (1, signal.SIGKILL)])
+def test_a_lost_worker_costs_only_its_own_call_even_if_it_passed_the_others_on(relaying, victim, how):
+    with Cluster.local([Spec(f"w{n}") for n in range(3)], "relaying", 3, None) as cluster:
+        workers = until(lambda: len(found := cluster.workers().result()) == 3 and found)
+        groups = [WorkerGroup(cluster, [worker], "counter", Counter, 0) for worker in workers]
+        [group.ready.result() for group in groups]
+        calls = [group.add("x", seconds=1.5) for group in groups]
+        time.sleep(0.5)
+        os.kill(workers[victim].pid, how)
+        with pytest.raises(WorkerLostError, match=f"on w{victim}"):
+            calls.pop(victim).result(60)
+        assert [call.result(60) for call in calls] == [[["x"]]] * 2

@@ -4,12 +4,15 @@ import asyncio
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+import zarr
 
 import storage
+from storage.errors import DamageError
 from tests import faulty
-from tests.runs import TASK, distance, history, uncommitted
+from tests.runs import TASK, distance, history, joined, uncommitted, until
 from training.config.loading import load_config
 from training.driver import prepare
 from training.job import Job
@@ -146,3 +149,28 @@ def test_replicas_that_run_out_of_memory_give_way_to_shards(with_rank, monkeypat
     log = history(with_rank(ShardsOnlyRank, "train.workers=2", "run.steps=1"))
     assert (log.outcomes[1].execution.replicas, log.outcomes[1].execution.micro_batch_tokens) == (1, 512)
     assert "sharding over all the ranks" in [incident.message for incident in log.incidents]
+
+
+def test_a_long_run_leaves_under_ten_files_a_step_and_its_tensors_read_as_any(start, plain_run, tmp_path):
+    job = start("run.steps=50", "checkpoint.every=99", f"run.dir={tmp_path}")
+
+    def entries():
+        return sum(1 for _ in tmp_path.rglob("*"))
+
+    until(lambda: job.run.step >= 3)
+    job.stop()
+    before, step = entries(), job.run.step
+    job = start("run.steps=50", "checkpoint.every=99", f"run.dir={tmp_path}")
+    until(lambda: job.run.step >= step + 12)
+    job.stop()
+    run = job.run
+    assert entries() - before <= 10 * (run.step - step) and run.verify() == []
+    assert sorted(map(int, run.tensors()["steps"])) == list(range(1, run.step + 1))
+    by_itself = zarr.open_group(zarr.storage.ZipStore(tmp_path / "tensors/steps/2.zip"), mode="r")
+    for group in (run.tensors()["steps/2"], by_itself):
+        assert sorted(group) == sorted(plain_run.tensors()["steps/2"])
+        np.testing.assert_array_equal(group["logprobs"][:], plain_run.tensors()["steps/2/logprobs"][:])
+    assert not any(one.gap is None for one in run.trajectory(joined(run).trajectory_id[0]).pieces if one.logprob)
+    (tmp_path / "tensors/steps/1.zip").write_bytes(b"")
+    with pytest.raises(DamageError):
+        storage.open_run(tmp_path).tensors()["steps/1/logprobs"]

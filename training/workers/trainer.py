@@ -323,7 +323,7 @@ class Trainer:
             await asyncio.sleep(0.1)
 
     async def _form(self) -> WorkerGroup:
-        cluster, workers, started = self._cluster, self._workers, time.monotonic()
+        cluster, workers = self._cluster, self._workers
         self._current, self._asleep, self._doing = False, False, "loading"
         self._group = group = cluster.start_group(
             workers,
@@ -340,7 +340,7 @@ class Trainer:
         ip, port = await cluster.call(group, group[0].listen())
         if self._replicas.wanted is None:
             self._replicas.choose(workers, min(await cluster.call(group, group.memory())))
-        replicas = self._replicas.among(len(workers))
+        replicas, started = self._replicas.among(len(workers)), time.monotonic()
         plain = (await cluster.call(group, group.join(ip, port, self._config.track.tensors.modules, replicas)))[0]
         if replicas > 1 and not self._has_loaded:
             cluster.progress.note(f"The trainer has {replicas} replicas, of {len(workers) // replicas} rank(s) each.")

@@ -14,6 +14,7 @@ import torch
 from rollout.engines import LISTENER, Scored, WeightsError
 from rollout.engines.builtin import BuiltinEngine
 from rollout.engines.config import EngineConfig, EngineSetup
+from rollout.engines.fused import FusedLayer
 from rollout.records import Sampling
 from storage.models import ADAPTER
 from tests import tiny
@@ -306,6 +307,19 @@ def test_builtin_is_exact_for(builtin, kind, changes, run, tmp_path):
     for prompt, completion in zip(PROMPTS, run(together(engine, PROMPTS, max_new_tokens=12, temperature=0.6))):
         assert error(new, prompt, completion, 0.6) < 2e-4
     assert_scores(engine, new, run)
+    run(engine.close())
+
+
+WINDOWED = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
+
+
+@pytest.mark.parametrize(("kind", "changes"), [("llama", {}), ("qwen2", WINDOWED), ("qwen3", WINDOWED)])
+def test_common_layers_are_fused_and_stay_exact(kind, changes, run, tmp_path):
+    engine = build("builtin", tiny.save(tmp_path / "model", kind, **changes))
+    assert all(isinstance(layer.forward, FusedLayer) for layer in engine._model.model.layers)
+    run(engine.update(1, weights_of(new := tiny.model(kind, seed=1, **changes), tmp_path)))
+    for prompt, completion in zip(PROMPTS, run(together(engine, PROMPTS, max_new_tokens=12))):
+        assert error(new, prompt, completion) < 2e-4
     run(engine.close())
 
 
