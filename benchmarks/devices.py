@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from unittest import mock
 
 from benchmarks import sleepers, tasks
@@ -16,14 +17,12 @@ MEASURED, WANTED = 64, 500
 
 def rebalancing(options: Options) -> Iterator[Row]:
     apart(tiny_model, str(options.scratch))
-    # These runs sleep nearly all the time, so they go side by side.
     splits = [(DEVICES // 2, True), *((ranks, False) for ranks in range(DEVICES // 2, 1, -1))]
-    with ThreadPoolExecutor(len(splits) * options.repeats) as pool:
-        runs = [
-            [pool.submit(apart, growing, str(options.scratch), *split, n) for n in range(options.repeats)]
-            for split in splits
-        ]
-    ours, even, *others = ([run.result() for run in own] for own in runs)
+    run = partial(apart, growing, str(options.scratch))
+    # These runs sleep most of the time, so a seed's four go side by side. All the seeds at once would fill two cores.
+    with ThreadPoolExecutor(len(splits)) as pool:
+        runs = [[pool.submit(run, *split, seed) for split in splits] for seed in range(options.repeats)]
+    ours, even, *others = ([one.result() for one in own] for own in zip(*runs, strict=True))
     name = f"rebalancing {DEVICES} devices as answers grow fourfold (sleeping)"
     yield Row(name, "s", ours, "the even split", even)
     yield Row(name, "s", ours, "the best fixed split", min(even, *others, key=sum))
