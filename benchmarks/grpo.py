@@ -41,9 +41,9 @@ def with_rollbook(work: Workload, folder: str) -> dict[str, float]:
     run = training.start(config).wait()
     metrics = run.metrics().tail(max(1, work["steps"] - 1))
     assert metrics.applied.all()
-    results = run.trajectories().completion.compute(scheduler="sync").str.count("<tool_response>")
+    later = run.trajectories().completion.compute(scheduler="sync").str.count(r"<\|im_start\|>assistant")
     shutil.rmtree(folder)
-    return {"step": metrics.seconds.mean(), "publish": metrics.publish_seconds.iloc[-1], "turns": 1 + results.mean()}
+    return {"step": metrics.seconds.mean(), "publish": metrics.publish_seconds.iloc[-1], "turns": 1 + later.mean()}
 
 
 def with_trl(work: Workload, folder: str, settings: dict[str, Any]) -> dict[str, float]:

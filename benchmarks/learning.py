@@ -1,4 +1,4 @@
-"""How many rollouts the quick start needs to reach 90% on held-out prompts, alone, with the store or a teacher."""
+"""How many rollouts the quick start needs to reach 90% on held-out prompts, by GRPO and in other ways."""
 
 import math
 import os
@@ -13,11 +13,10 @@ from benchmarks.measure import Options, Row, apart
 STEPS, EVERY, SEEDS = 20, 2, 5
 VARIANTS = {
     "plain": [],
-    "small groups and replay": [
-        "rollout.group_size=4",
+    "pairs and a fixed baseline": [
+        "train.advantage=fixed_baseline",
+        "rollout.group_size=2",
         "train.prompts_per_step=16",
-        "replay.fraction=0.5",
-        "filter.groups=pass_rate < 1",
     ],
 }
 
@@ -67,7 +66,7 @@ def learn(folder: str, core: int, seed: int, arguments: list[str]) -> tuple[list
     os.sched_setaffinity(0, {core})
     import training
 
-    common = [f"run.dir={folder}", f"run.seed={seed}", f"eval.every={EVERY}", "replay.fraction=0"]
+    common = [f"run.dir={folder}", f"run.seed={seed}", f"eval.every={EVERY}"]
     job = training.start(arguments[0], *common, "cluster.dashboard=false", "checkpoint.keep=1", *arguments[1:])
     run = job.run
     while job.status == "running" and not any(value >= 0.9 for value in run.evals().get("pass_at_1", ())):

@@ -26,6 +26,11 @@ def leave_one_out(rewards: Sequence[float]) -> list[float]:
     return [deviation * len(rewards) / max(1, len(rewards) - 1) for deviation in centred(rewards)]
 
 
+def fixed_baseline(rewards: Sequence[float]) -> list[float]:
+    """A group of wrong answers still has a signal, which makes each of them less likely."""
+    return [reward - 1.0 for reward in rewards]
+
+
 def one(rewards: Sequence[float]) -> list[float]:
     return [1.0] * len(rewards)
 
@@ -34,6 +39,7 @@ ADVANTAGES: dict[str, Advantage] = {
     "standardised": standardised,
     "centred": centred,
     "leave_one_out": leave_one_out,
+    "fixed_baseline": fixed_baseline,
     "one": one,
 }
 

@@ -102,7 +102,7 @@ class TrainConfig(Section):
     algorithm: Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "sft", "distill"] = "grpo"
     """A preset for the next seven keys."""
     advantage: str | None = None
-    """standardised, centred, leave_one_out, one, or my.py:name."""
+    """standardised, centred, leave_one_out, fixed_baseline, one, or my.py:name."""
     loss: str | None = None
     """ppo, gspo, cispo, sft, or my.py:name."""
     clip_low: float | None = Field(None, ge=0, le=1)

@@ -41,5 +41,5 @@ def weight(config: Config, size: int) -> float:
     """
     if not config.rollout.max_group_size or size < 2:
         return 1.0
-    own = config.train.objective.advantage != "leave_one_out"
+    own = config.train.objective.advantage not in ("leave_one_out", "fixed_baseline")
     return (config.rollout.group_size - own) / (size - own)

@@ -71,3 +71,11 @@ def test_training_evaluation_and_import_agree_on_what_has_no_signal(rewards, sig
 def test_equal_rewards_have_a_signal_under_an_advantage_with_no_baseline():
     selection = Selection("my.py:raw", Code({"my.py": "def raw(rewards): return rewards"}), None)
     assert [selection.judge(judge([reward] * 2).group).fate for reward in (1, 0)] == ["trained", "no_signal"]
+
+
+def test_a_fixed_baseline_gives_a_group_of_wrong_answers_a_signal():
+    selection = Selection.of(config_from({}, ["model.name=m", "train.advantage=fixed_baseline"]), Code())
+    for reward, fate, advantage in (0.0, "trained", -1), (1.0, "no_signal", 0), (1.5, "trained", 0.5):
+        rows = [Row(None, n, "", str(n), reward, reward >= 1, [], None, "stop", 0, 1, 0.0) for n in range(2)]
+        verdict = selection.judge(Group("g", 0, "p", "d", rows))
+        assert (verdict.fate, set(verdict.advantages.values())) == (fate, {advantage})

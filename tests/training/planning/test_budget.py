@@ -23,7 +23,7 @@ def test_mixed_prompts_get_most_solved_ones_fewest_and_the_mean_stays():
     assert budget.sizes(Counter({(8, 8): 3}), 8, 16) == {(8, 8): pytest.approx(8)}
 
 
-@pytest.mark.parametrize("advantage", ["centred", "leave_one_out"])
+@pytest.mark.parametrize("advantage", ["centred", "leave_one_out", "fixed_baseline"])
 def test_a_groups_expected_gradient_is_the_same_at_every_size(advantage):
     settings = "rollout.group_size=4", "rollout.max_group_size=7", f"train.advantage={advantage}"
     selection, chance = Selection.of(config_from({}, ["model.name=m", *settings]), Code()), 0.3
