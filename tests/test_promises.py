@@ -1,6 +1,6 @@
-"""What every later release must keep: the public surface, and run directories of format 1.
+"""What every later release must keep: the public surface, and run directories of formats 1 and 2.
 
-`surface.txt` only ever grows, and `format-1/` never changes.
+`surface.txt` only ever grows, and `format-1/` and `format-2/` never change.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import shutil
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import storage
@@ -59,6 +60,11 @@ def test_the_public_surface_is_the_listed_one(plain_run):
     assert found - listed == set(), "add these to surface.txt if they are to be kept for ever"
 
 
+def reproduce(source, out, model, client):
+    driver = reproducing.prepare(source, out, [f"model.name={model}"], client)
+    return Job(driver.session, driver.run).wait(show=False)
+
+
 @pytest.fixture
 def old(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(HERE / "format-1", tmp_path / "copy"))
@@ -81,14 +87,10 @@ def test_format_1_opens_whole(old):
 
 
 def test_format_1_resumes_and_is_reproduced(old, client):
-    def reproduce(out):
-        driver = reproducing.prepare("run", out, ["model.name=model"], client)
-        return Job(driver.session, driver.run).wait(show=False)
-
     # A step moves each weight by about 1e-3, and another processor rounds differently.
-    assert distance(old, reproduce("before")) < 5e-5
+    assert distance(old, reproduce("run", "before", "model", client)) < 5e-5
     assert training.start("recipe.toml", "run.steps=4", client=client).wait(show=False).step == 4
-    assert distance(old, reproduce("after")) < 5e-5
+    assert distance(old, reproduce("run", "after", "model", client)) < 5e-5
 
 
 def test_format_1_is_forked_and_traced(old, client):
@@ -98,3 +100,31 @@ def test_format_1_is_forked_and_traced(old, client):
     assert distance(storage.open_run("again"), storage.open_run("fork")) == 0
     assert cli.execute(["resume", "fork", *there, "run.steps=3"]) == 0
     assert [entry.episodes for entry in old.trace("reward > 0.5").steps] == [8, 8, 8]
+
+
+@pytest.fixture
+def chained(tmp_path, monkeypatch):
+    """Fine-tuning on pictures, and a long run from there with a teacher, which was stopped after two steps."""
+    monkeypatch.chdir(shutil.copytree(HERE / "format-2", tmp_path / "copy"))
+    return storage.open_run("sft"), storage.open_run("run")
+
+
+def test_format_2_opens_whole(chained):
+    sft, run = chained
+    assert [(one.verify(), one.status, one.step) for one in chained] == [([], "finished", 2), ([], "stopped", 2)]
+    assert sft.metrics().demonstrations.tolist() == [2, 2]
+    assert sft.metrics().held_out_loss.tolist() == pytest.approx([5.7414, 5.7207], abs=1e-4)
+    rows, ledger = table(run.trajectories("split == 'train'")), table(run.ledger())
+    assert (len(rows), rows.teacher_kl.count(), set(ledger.fate), len(run.evals())) == (16, 16, {"trained"}, 1)
+    assert {run.image(names[0]).size for names in rows.images} == {(8, 8)}
+    assert list(run.tensors()["steps/2/trajectory_id"][:]) == ledger[ledger.step == 2].trajectory_id.tolist()
+
+
+def test_format_2_resumes_and_is_reproduced(chained, client):
+    sft, run = chained
+    assert distance(sft, reproduce("sft", "sft-again", "model", client)) < 5e-5
+    again = reproduce("run", "again", "sft", client)
+    np.testing.assert_allclose(*(one.tensors()["steps/2/logprobs"][:] for one in (run, again)), atol=1e-4)
+    assert training.start("recipe.toml", "run.steps=3", client=client).wait(show=False).step == 3
+    assert distance(run, reproduce("run", "after", "sft", client)) < 5e-5
+    assert training.start("sft.toml", "train.epochs=2", client=client).wait(show=False).step == 4
