@@ -129,7 +129,7 @@ class Run:
         history = self._now()
         groups = prompts.attempts(self._folder, history.parts)
         found = prompts.statistics(groups, history.retired())
-        return found.assign(prompt=found.prompt_id.map(prompts.texts(self._folder, history.parts, groups)))
+        return found.assign(text=found.prompt_id.map(prompts.texts(self._folder, history.parts, groups)))
 
     def metrics(self, dataset: str | None = None) -> pd.DataFrame:
         """One row a step, from 1. With `dataset`, the numbers about that source alone."""

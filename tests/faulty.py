@@ -49,10 +49,10 @@ class RecordingRank(Rank):
 
 
 class SmallMemoryRank(Rank):
-    def train(self, folder, file, execution, track):
+    def train(self, folder, file, execution, *args):
         if execution.micro_batch_tokens > 200:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return super().train(folder, file, execution, track)
+        return super().train(folder, file, execution, *args)
 
 
 class ShortRowsRank(Rank):

@@ -60,6 +60,12 @@ def test_the_public_surface_is_the_listed_one(plain_run):
     assert found - listed == set(), "add these to surface.txt if they are to be kept for ever"
 
 
+def test_a_column_named_prompt_can_be_joined_to_the_prompts(plain_run):
+    """The first release's notebook did so."""
+    own = table(plain_run.trajectories()).groupby("prompt_id").prompt.first()
+    assert plain_run.prompts().join(own, on="prompt_id").prompt.notna().all()
+
+
 def reproduce(source, out, model, client):
     driver = reproducing.prepare(source, out, [f"model.name={model}"], client)
     return Job(driver.session, driver.run).wait(show=False)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from training.config.keys import Config
 
@@ -34,12 +34,11 @@ def _worth(passes: int, scored: int) -> float:
     return math.sqrt(good * bad * (bad + 1) / math.prod(good + bad + n for n in range(3)))
 
 
-def weight(config: Config, size: int) -> float:
-    """What makes a group of `size` count for as much as one of the usual size.
+def weights(config: Config) -> Callable[[int], float]:
+    """By a group's size, what makes it count for as much as one of the usual size.
 
-    A group's mean holds each episode's own reward, so n episodes are worth n - 1.
+    A group's mean holds each episode's own reward, so with that as the baseline, n episodes are worth n - 1.
     """
-    if not config.rollout.max_group_size or size < 2:
-        return 1.0
+    usual, varies = config.rollout.group_size, config.rollout.max_group_size
     own = config.train.objective.advantage not in ("leave_one_out", "fixed_baseline")
-    return (config.rollout.group_size - own) / (size - own)
+    return lambda size: (usual - own) / (size - own) if varies and size > 1 else 1.0

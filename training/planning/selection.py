@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 
 import pyarrow as pa
 
@@ -47,7 +46,7 @@ class Selection:
     def of(cls, config: Config, code: Code) -> "Selection":
         objective = config.train.objective
         return cls(
-            objective.advantage, code, config.filter.groups, objective.teacher_weight, partial(budget.weight, config)
+            objective.advantage, code, config.filter.groups, objective.teacher_weight, budget.weights(config)
         )
 
     def judge(self, group: Group, oldest: int = 0) -> Verdict:

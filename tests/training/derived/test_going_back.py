@@ -154,7 +154,7 @@ def test_queries_know_the_step_and_prompts_have_their_text(source, train):
     ledger = table(source.ledger("step == 3 and fate != 'replayed'"))
     assert table(source.trajectories("step == 3")).trajectory_id.tolist() == ledger.trajectory_id.tolist()
     assert set(table(source.trajectories("step is None")).split) == {"eval"} and "step" not in source.trajectories()
-    assert set(source.prompts().prompt) == {f"Say hello to number {n}." for n in range(10)}
+    assert set(source.prompts().text) == {f"Say hello to number {n}." for n in range(10)}
     run = train(f"replay.sources=[{source.path},self]", "replay.query=step == 2", "replay.fraction=0.5", "run.steps=8")
     allowed = {name for one in (source, run) for name in table(one.ledger("step == 2")).trajectory_id}
     replayed = table(run.ledger("fate == 'replayed'")).trajectory_id
