@@ -45,9 +45,7 @@ class Selection:
     @classmethod
     def of(cls, config: Config, code: Code) -> "Selection":
         objective = config.train.objective
-        return cls(
-            objective.advantage, code, config.filter.groups, objective.teacher_weight, budget.weights(config)
-        )
+        return cls(objective.advantage, code, config.filter.groups, objective.teacher_weight, budget.weights(config))
 
     def judge(self, group: Group, oldest: int = 0) -> Verdict:
         """The verdict on a fresh group, of which no token may be older than the version `oldest`."""

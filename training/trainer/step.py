@@ -143,8 +143,8 @@ class Step:
     def _tokens(self, batch: list[int], logprobs: Tensor, entropy: Tensor, sequence: Tensor) -> losses.Tokens:
         rows = [self.rows[n] for n in batch]
         old = torch.cat([self._old[n] for n in batch]) if batch[0] in self._old else logprobs.detach()
-        sampler = logprobs.new_tensor(np.concatenate([row.sampler_logprobs for row in rows]))
-        self.observed.sums["sampled"] += int(sampler.isnan().logical_not().sum())
+        sampler = logprobs.new_tensor(stored := np.concatenate([row.sampler_logprobs for row in rows]))
+        self.observed.sums["sampled"] += int((~np.isnan(stored)).sum())
         advantages = logprobs.new_tensor([self._advantages[n] for n in batch])[sequence]
         if weight := self.objective.teacher_weight:
             teacher = logprobs.new_tensor(np.concatenate([row.teacher_logprobs for row in rows]))

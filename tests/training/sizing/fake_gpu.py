@@ -165,7 +165,7 @@ def _as_on_gpu(ranks, replicas, gpu_bytes):
         return compiled.over_tree(lm, rows, head, [None, getattr(lm.module.config, "sliding_window", None)])
 
     replaced = {
-        (policy, "load_hollow"): _really(loading.load_hollow),
+        (policy, "load_for"): _really(loading.load_for),
         (policy, "Names"): _really(Names),
         (lora, "add_adapter"): _really(lora.add_adapter),
         (policy, "without_towers"): without_towers,
