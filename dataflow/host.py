@@ -82,7 +82,8 @@ class Member:
         with self._answering:
             if call.number in self._answers:
                 return self._answers[call.number]
-            assert call.number > self._forgotten, "the call has been answered, and its answer forgotten"
+            if call.number <= self._forgotten:
+                raise LookupError("the call has been answered, and its answer forgotten")
             answer = self._answers[call.number] = Future()
             for old in [number for number in sorted(self._answers)[:-ANSWERS_KEPT] if self._answers[number].done()]:
                 self._forgotten = max(self._forgotten, old)
@@ -224,7 +225,7 @@ async def _answer(call: bytes) -> bytes | None:
 def _begin(call: Call) -> Future[bytes | None]:
     try:
         return _members[call.key].once(call)
-    except (KeyError, AssertionError) as error:
+    except LookupError as error:
         (failed := Future[bytes | None]()).set_result(_failure(error))
         return failed
 
