@@ -244,6 +244,10 @@ class History:
     def newest(self, what: Literal["checkpoint", "model"]) -> events.Saved | None:
         return self.saved[what].get(max(self.saved[what], default=0))
 
+    def last_execution(self) -> events.Execution | None:
+        """How the newest step was trained, if there is one."""
+        return self.outcomes[self.step].execution if self.step else None
+
     def waiting_parts(self) -> list[events.Part]:
         """The parts with a group that is stored and has no fate yet."""
         return [part for part in self.parts if any(position >= self.cursor for position in part.positions)]

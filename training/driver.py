@@ -137,7 +137,7 @@ class Driver:
         # These count their own failures, so that a failing evaluator cannot end the training.
         pools.add(EVALUATOR, at_most=config.eval.max_concurrent)
         history = self.session.history
-        last = history.outcomes[history.step].execution if history and history.step else None
+        last = history.last_execution() if history else None
         return Trainer(cluster, policy, self._classes.get(TRAINER), self.inputs, last), pools
 
     async def _load_models_and_open(self, cluster: RunCluster, trainer: Trainer, pools: RolePools) -> Writer:

@@ -34,7 +34,7 @@ def why_not(config: Config, cluster: RunCluster) -> str | None:
 
 def as_last_split(config: Config, history: History | None) -> Config:
     """With the ranks of the run's last step, which roll forward to the bit, unless the user has chosen anew."""
-    last = history.outcomes[history.step].execution if history and history.step else None
+    last = history.last_execution() if history else None
     if not (config.cluster.rebalance and history and last):
         return config
     ranks, generators, old = config.train.workers, config.rollout.workers, history.origin.config

@@ -170,7 +170,7 @@ def _split(run: Overview) -> Iterator[Finding]:
     if not ahead or run.step < 5 + ahead or run.setting("cluster", "rebalance"):
         return
     steps = range(run.step - ahead - _window(run) + 1, run.step - ahead + 1)
-    work, last = work_of(outcomes[step] for step in steps if step in outcomes), outcomes[run.step].execution
+    work, last = work_of(outcomes[step] for step in steps if step in outcomes), run.history.last_execution()
     if not (work and last and (generators := int(run.metrics["generators"].get(run.step, 0)))):
         return
     # The work is a generator's, which may span several devices.

@@ -65,7 +65,7 @@ async def _roll_forward(past: History, scratch: Folder, overrides: Sequence[str]
     steps = past.steps_after(start.step if start else 0)
     plans = (Plan.read(past.folder, planned.plan) for planned, _ in steps)
     project.announce(past.folder.url, [program for plan in plans for program in project.programs_of_plan(plan)])
-    last = past.outcomes[past.step].execution
+    last = past.last_execution()
     stored = {name: past.origin.config[name] for name in ("run", "train")}
     stored["train"] = (
         stored["train"] | dict.fromkeys(("advantage", "loss", "epochs")) | {"workers": last and last.ranks}
